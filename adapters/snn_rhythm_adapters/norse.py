@@ -1,0 +1,100 @@
+"""Norse's cells and sequence modules. Classes are registered by name, so Norse need not be installed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from snn_rhythm.adapter import bare_class_of
+from snn_rhythm.conventions import TupleAdapter, TupleGate
+from snn_rhythm.errors import UnsupportedNeuronError
+from snn_rhythm.registry import refuse, register_adapter
+
+
+class NorseCellAdapter(TupleAdapter):
+    """For `SNNCell`, `SNNRecurrentCell` and their subclasses."""
+
+    def initial_tuple(self, neuron: Any, x: Tensor) -> Any:
+        return neuron.state_fallback(x)
+
+    def is_vetted(self, neuron: nn.Module) -> bool:
+        return bare_class_of(neuron).__module__.startswith("norse.")
+
+    def state_shape(self, neuron: Any, x: Tensor) -> tuple[int, ...]:
+        return (*x.shape[:-1], int(getattr(neuron, "hidden_size", x.shape[-1])))
+
+
+class _CobaAdapter(NorseCellAdapter):
+    def initial_tuple(self, neuron: Any, x: Tensor) -> Any:
+        from norse.torch.functional.coba_lif import CobaLIFState
+
+        return CobaLIFState(*(x.new_zeros(self.state_shape(neuron, x)) for _ in CobaLIFState._fields))
+
+
+class _LinearIntegratorAdapter(NorseCellAdapter):
+    def initial_tuple(self, neuron: Any, x: Tensor) -> Any:
+        from norse.torch.functional.leaky_integrator import LIState
+
+        return LIState(v=neuron.p.v_leak.detach(), i=x.new_zeros(self.state_shape(neuron, x)))
+
+
+class NorseSequenceGate(TupleGate):
+    """Gates a module that takes whole sequences."""
+
+    def forward(self, input_tensor: Tensor, state: Any = None, t: int | Tensor | None = None) -> tuple[Tensor, Any]:
+        """[T, B, ...] in and out. `t` overrides the number of the first step."""
+        outputs, states = [], []
+        for step in range(len(input_tensor)):
+            output, state = self.gated_step(input_tensor[step], state, t if step == 0 else None)
+            outputs.append(output)
+            if self.record_states:
+                states.append(state)
+        return torch.stack(outputs), tree_map(lambda *steps: torch.stack(steps), *states) if states else state
+
+    def gated_step(self, x: Tensor, state: Any, t: int | Tensor | None) -> tuple[Tensor, Any]:
+        if hasattr(state, "bare_type") and state.t.ndim:
+            raise ValueError("this state has a time axis, as record_states=True gives it; pass only its last step")
+        return super().gated_step(x, state, t)
+
+
+class NorseSequenceAdapter(NorseCellAdapter):
+    """For `SNN`, `SNNRecurrent` and their subclasses, which loop over an `activation`."""
+
+    mixin = NorseSequenceGate
+
+    def check(self, neuron: nn.Module) -> None:
+        if not bare_class_of(neuron).forward.__module__.startswith("norse."):
+            raise UnsupportedNeuronError(
+                f"{bare_class_of(neuron).__name__} has its own loop over time, which the gate cannot enter. "
+                "Write it as a cell, and put that in norse.torch.Lift."
+            )
+
+    def initial_tuple(self, neuron: Any, x: Tensor) -> Any:
+        return neuron.state_fallback(torch.empty(1, *x.shape, dtype=x.dtype, device=x.device))
+
+    def bare_step(self, neuron: Any, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+        self.check(neuron)
+        weights = (neuron.input_weights, neuron.recurrent_weights) if hasattr(neuron, "recurrent_weights") else ()
+        return neuron.activation(x, state, *weights, neuron.p, neuron.dt)
+
+    def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, int]) -> tuple[Tensor, Any]:
+        output, state = neuron(x[None], state, **options)
+        return output[0], tree_map(lambda steps: steps[0], state) if neuron.record_states else state
+
+
+_ADAPTERS = {
+    "snn.SNNCell": NorseCellAdapter(),
+    "snn.SNNRecurrentCell": NorseCellAdapter(),
+    "snn.SNN": NorseSequenceAdapter(),
+    "snn.SNNRecurrent": NorseSequenceAdapter(),
+    "coba_lif.CobaLIFCell": _CobaAdapter(),
+    "leaky_integrator.LILinearCell": _LinearIntegratorAdapter(),
+}
+
+for _name, _adapter in _ADAPTERS.items():
+    register_adapter(f"norse.torch.module.{_name}", _adapter)
+refuse(
+    "norse.torch.module.lif_correlation.LIFCorrelation",
+    "its correlation sensors belong to synapses, which have no rhythm. Use LIFRecurrentCell.",
+)

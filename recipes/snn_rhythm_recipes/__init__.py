@@ -1,0 +1,1 @@
+"""The command line, the trainer and the paper's tasks."""
