@@ -66,6 +66,8 @@ class Sequential(nn.Sequential):
         elif not isinstance(state, StreamState):
             raise TypeError(f"state must be None or what stream returned, got {type(state).__name__}")
         y, layers = self._run(x, state, keep_state=True)
+        if state.layers and state.layers.keys() != layers.keys():
+            raise ValueError(f"the state is for the layers {list(state.layers)}, not for {list(layers)}")
         return y, StreamState(state.t + len(x), layers)
 
     def explain(self, x: Tensor) -> Explanation:

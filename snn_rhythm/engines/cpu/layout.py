@@ -2,10 +2,27 @@
 
 from numpy import ndarray as Array
 
-from snn_rhythm.engines.cpu.simd import kernel
+from snn_rhythm.engines.cpu.simd import kernel, prefetch
 
 # Samples are copied this many at a time. A wide layer puts them all in one cache set, which holds few more.
 _GROUP = 8
+_CACHE_LINE = 64
+_PREFETCHED_BYTES = 4096
+
+
+@kernel
+def prefetch_step(dense: Array, t: int, tile: int, lanes: int) -> None:
+    """A tile's steps lie too far apart in `dense`, [T, B, size], for the processor to foresee them."""
+    first = t * dense.strides[0] + tile * lanes * dense.strides[1]
+    for offset in range(0, min(lanes * dense.strides[1], _PREFETCHED_BYTES), _CACHE_LINE):
+        prefetch(dense, first + offset)
+
+
+@kernel
+def prefetch_row(tape: Array, tile: int, row: int) -> None:
+    """`tape` is [tiles, rows] of vectors."""
+    for offset in range(0, tape.itemsize, _CACHE_LINE):
+        prefetch(tape, tile * tape.strides[0] + row * tape.itemsize + offset)
 
 
 @kernel

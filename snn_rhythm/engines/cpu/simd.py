@@ -26,7 +26,7 @@ WIDEST = 64 if _HAS_AVX512 else 16
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile without the GIL, and without reference counting, since kernels allocate nothing."""
-    compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
     with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write to.
         compiled.enable_caching()
     return compiled
@@ -126,6 +126,21 @@ def stream(_: Any, array: Any, tile: Any, row: Any, value: Any) -> Any:
         instruction.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
     return types.void(array, tile, row, value), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Ask for the cache line `offset` bytes into `array`. An offset outside it is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = builder.bitcast(context.make_array(array)(context, builder, args[0]).data, cgutils.voidptr_t)
+        int32 = ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        read, keep, data_cache = int32(0), int32(2), int32(1)
+        builder.call(function, [builder.gep(data, [args[1]]), read, keep, data_cache])
+
+    return types.void(array, types.intp), generate
 
 
 def _registers(builder: Any, vector: Any) -> list[Any]:

@@ -12,13 +12,16 @@ from typing import NamedTuple
 
 from snn_rhythm.engines import kernel_cache
 from snn_rhythm.engines.cpu import layout, products, simd
-from snn_rhythm.engines.tracing.program import Program
+from snn_rhythm.engines.tracing.program import PASS_THROUGH, Program
 
 _OPERATIONS = {
     **{op: op + "({})" for op in ("neg", "absolute", "exp", "log", "sqrt")},
     **{op: op + "({}, {})" for op in ("add", "sub", "mul", "div", "gt", "ge", "eq", "ne")},
     "where": "where({}, {}, {})",
 }
+
+# How far ahead of its use the backward pass asks for the tape.
+_ROWS_AHEAD = 32
 
 SHARED_ARGUMENTS = ("rows", "floats", "regions", "everyone", "zeros", "x")
 LINK_ARGUMENTS = ("starts", "neuron", "emit_starts", "emit_neuron", "flags", "constants", "params", "state", "tape")
@@ -30,7 +33,7 @@ BACKWARD_ARGUMENTS = (
 """The backward kernel takes weights transposed. `sums` holds the gradients of the biases, then of the parameters."""
 
 _TEMPLATE = """\
-from snn_rhythm.engines.cpu.layout import gather, scatter
+from snn_rhythm.engines.cpu.layout import gather, prefetch_row, prefetch_step, scatter
 from snn_rhythm.engines.cpu.products import bias_gradient, product, weight_gradient
 from snn_rhythm.engines.cpu.simd import accumulate, kernel, load, store, stream, {operations}
 
@@ -101,6 +104,7 @@ def kernels(forms: tuple[LinkForm, ...]) -> ModuleType:
         forward_step=_block(
             3,
             each(_LinkWriter.neurons_at_step),
+            [f"prefetch_step({dense}, t + 1, tile, floats.shape[2])" for dense in ("x", "y")],
             [read_input],
             each(_LinkWriter.forward_step),
             [f"scatter(floats[worker, output_{last.i}:], y[t], tile, now_{last.i})"],
@@ -110,6 +114,7 @@ def kernels(forms: tuple[LinkForm, ...]) -> ModuleType:
         backward_step=_block(
             3,
             each(_LinkWriter.neurons_at_step),
+            [f"prefetch_step({dense}, t - 1, tile, floats.shape[2])" for dense in ("x", "grad_y")],
             [] if first.form.direct else [read_input],
             [f"gather(floats[worker, grad_output_{last.i}:], grad_y[t], tile, now_{last.i}, True)"],
             each(_LinkWriter.backward_step, order=-1),
@@ -192,7 +197,9 @@ class _LinkWriter:
                 for k in range(len(program.learned))
             ),
         ]
-        stores = [*zip(targets, program.gradients, strict=True), (self._store_output(), program.output)]
+        stores = list(zip(targets, program.gradients, strict=True))
+        if program is not PASS_THROUGH:
+            stores.append((self._store_output(), program.output))
         if program.spike is not None:
             stores.append((f"store(rows, worker, spike_{i} + place, {{}})", program.new_state[program.spike]))
         loads = self._loads() | {
@@ -200,8 +207,10 @@ class _LinkWriter:
             "grad_state": lambda k: f"load({self._row('state', k)})",
             "grad_output": lambda _: self._dropped(f"load(rows, worker, grad_output_{i} + place)"),
         }
-        # Descending, so that the tape is read as one falling stream, which the processor can prefetch.
-        yield from self._visits(f"range(len(now_{i}) - 1, -1, -1)", program.statements(stores, loads, _OPERATIONS, f"v{i}_"))
+        taped = len(program.taped)
+        body = [f"prefetch_row(tape_{i}, tile, pair * {taped} + {k - _ROWS_AHEAD})" for k in range(taped)]
+        body += program.statements(stores, loads, _OPERATIONS, f"v{i}_")
+        yield from self._visits(f"range(len(now_{i}) - 1, -1, -1)", body)
 
         senders = f"grad_output_{self.before}, places_{self.before}, emitting_{self.before}"
         for k in self.products:

@@ -4,6 +4,7 @@ Whatever depends only on parameters, such as `exp(-1 / tau)`, is left to PyTorch
 call. Where such a value meets the state, it becomes a parameter of the kernel.
 """
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,7 +49,8 @@ class Probe:
             raise NotFusableError("in training, its BatchNorm couples the samples of a batch at every step")
         features = features_of(fresh)
         # A batch size that is no width of the layer tells per-sample tensors from weights.
-        batch = min({2, 3, 5, 7, 11, 13, 17} - {*features, *x.shape[1:]})
+        widths = {*features, *x.shape[1:], *(size for weight in stage.layer.parameters() for size in weight.shape)}
+        batch = next(size for size in itertools.count(3, 2) if size not in widths)
         self.shape, self.input_shape = (batch, *features), (batch, *x.shape[1:])
         self.roles = {name: self.adapter.role(stage.layer, name) for name in fresh}
         self.skips_reset = isinstance(stage.layer, Gated) and not stage.layer.reset_on_wake

@@ -31,6 +31,8 @@ class Program:
     @functools.cached_property
     def taped(self) -> list[Node]:
         """The values to save, from which the gradients, the output and the spike can be computed again."""
+        if self is PASS_THROUGH:  # It ends a chain, so nothing needs its output again.
+            return []
         spike = [] if self.spike is None else [self.new_state[self.spike]]
         return fewest_to_save([*self.gradients, self.output, *spike])
 

@@ -1,0 +1,136 @@
+"""Checks that an adapter gates its neuron correctly. Run them in your own tests:
+
+```python
+from snn_rhythm.testing import check_conformance
+
+check_conformance(lambda: MyNeuron(), input_shape=(7,))
+```
+
+Each check takes a function that builds a fresh, ungated neuron, and an input [T, B, ...]. It raises AssertionError.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from snn_rhythm.adapter import Role, State, features_of
+from snn_rhythm.gating import gate
+from snn_rhythm.registry import adapter_for
+from snn_rhythm.rhythm import Rhythm
+from snn_rhythm.sequential import Sequential, StreamState
+
+Factory = Callable[[], nn.Module]
+
+
+def check_conformance(make: Factory, input_shape: Sequence[int], *, scale: float = 1.0, fused: bool = False) -> None:
+    """Run every check on seeded random input.
+
+    Args:
+        make: Builds the neuron.
+        input_shape: Of one step of one sample.
+        scale: Of the input. It must be large enough to make the neuron spike.
+        fused: Also require that the fused engine runs the neuron and agrees with the reference.
+    """
+    noise = torch.randn(24, 3, *input_shape, generator=torch.Generator().manual_seed(0))
+    x = scale * (noise + 0.5)
+    check_always_on(make, x)
+    check_silence_and_holding(make, x)
+    check_own_time(make, x)
+    if fused:
+        check_engines_agree(Sequential(gate(_build(make), _uneven_rhythm())), x)
+
+
+def check_always_on(make: Factory, x: Tensor) -> None:
+    """Behind an open gate the neuron gives the bare neuron's outputs, state and gradients."""
+    bare = _results(Sequential(_build(make), engine="reference"), x, None)
+    _require(bool(bare["output"].any()), "the neuron never responded, so nothing was checked: raise `scale`")
+    gated = Sequential(gate(_build(make), Rhythm.always_on()), engine="reference")
+    _require_close(_results(gated, x, None), bare, 1e-5)
+
+
+def check_silence_and_holding(make: Factory, x: Tensor) -> None:
+    """An off neuron emits no spike, or its held voltage, and its held variables keep every bit."""
+    neuron, rhythm = _build(make), _uneven_rhythm()
+    adapter = adapter_for(gate(neuron, rhythm))
+    state = adapter.initial_state(neuron, x[0])
+    output, new = adapter.step(neuron, x[0], state, None)
+    voltage = next((name for name in new if new[name] is output and adapter.role(neuron, name) is not Role.SPIKE), None)
+    for t, step in enumerate(x):
+        output, new = adapter.call(neuron, step, state, t)
+        off = ~rhythm.at(t).view(rhythm.fit(features_of(new)))
+        resting = new[voltage] if voltage else 0
+        _require(not (off & (output != resting)).any(), f"an off neuron emitted at step {t}")
+        for name, value in new.items():
+            expected = {Role.HELD: state[name], Role.SPIKE: 0, Role.FREE: value}[adapter.role(neuron, name)]
+            _require(not (off & (value != expected)).any(), f"{name} is wrong in an off neuron at step {t}")
+        state = new
+
+
+def check_own_time(make: Factory, x: Tensor) -> None:
+    """On its on-steps the neuron gives what the bare neuron gives when fed only those steps.
+
+    The law covers neurons whose variables are all held: a spike that feeds back and a free-running trace both
+    notice a pause. For other neurons this check passes at once.
+    """
+    bare = _build(make)
+    adapter = adapter_for(bare)
+    if any(adapter.role(bare, name) is not Role.HELD for name in adapter.initial_state(bare, x[0])):
+        return
+    rhythm = Rhythm.from_steps(period=5, on=2, shift=1)
+    on = rhythm.mask(len(x))
+    gated = Sequential(gate(_build(make), rhythm), engine="reference")
+    expected = Sequential(bare, engine="reference")(x[on])
+    _require_close({"the output on the on-steps": gated(x)[on]}, {"the output on the on-steps": expected}, 1e-5)
+
+
+def check_engines_agree(net: Sequential, x: Tensor, state: StreamState | None = None, tolerance: float = 1e-4) -> None:
+    """The fused engine gives the reference's output, last state and gradients, relative to each tensor's largest entry."""
+    engine, results = net.engine, []
+    try:
+        for net.engine in ("fused", "reference"):
+            results.append(_results(net, x, state))
+    finally:
+        net.engine = engine
+    _require_close(results[0], results[1], tolerance)
+
+
+def _build(make: Factory) -> nn.Module:
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return make()
+
+
+def _uneven_rhythm() -> Rhythm:
+    return Rhythm(period=(2, 6), duty=(0.3, 0.8), seed=1)
+
+
+def _results(net: Sequential, x: Tensor, state: StreamState | None) -> State:
+    """By name: the output, the last state, and the gradients of a random weighting of them all."""
+    leaves = {"the input": x.detach().requires_grad_()}
+    leaves |= {name: parameter for name, parameter in net.named_parameters() if parameter.requires_grad}
+    if state is not None:
+        state = state.detach()
+        leaves |= {f"the starting {name}": value.requires_grad_() for name, value in _variables(state).items()}
+    output, last = net.stream(leaves["the input"], state)
+    results = {"output": output, **_variables(last)}
+    generator = torch.Generator().manual_seed(0)
+    loss = sum((value * torch.randn(value.shape, generator=generator).to(value)).sum() for value in results.values())
+    grads = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True, materialize_grads=True)  # type: ignore[arg-type]
+    return results | {f"the gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
+
+
+def _variables(state: StreamState) -> State:
+    return {f"{name} of layer {layer}": value for layer, own in state.layers.items() for name, value in own.items()}
+
+
+def _require_close(actual: State, expected: State, tolerance: float) -> None:
+    _require(actual.keys() == expected.keys(), f"expected {list(expected)}, got {list(actual)}")
+    for name, value in expected.items():
+        margin = tolerance * max(value.detach().abs().max().item(), 1e-2)
+        torch.testing.assert_close(actual[name], value, rtol=0, atol=margin, msg=f"{name}: {{}}".format)
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise AssertionError(problem)

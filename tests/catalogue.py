@@ -1,0 +1,82 @@
+"""Every supported neuron class, with settings that make it spike."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import norse.torch as norse
+import snntorch as snn
+import torch
+from norse.torch.functional.izhikevich import tonic_spiking
+from norse.torch.module import lif_adex_refrac
+
+import snn_rhythm as sr
+
+N = 7
+
+
+class Case(NamedTuple):
+    make: Callable
+    fused: bool = True
+    scale: float = 1.0
+    shape: tuple = (N,)
+
+
+def decays():
+    return torch.linspace(0.5, 0.95, N)
+
+
+def learned():
+    return {"beta": decays(), "threshold": decays() + 0.2, "learn_beta": True, "learn_threshold": True}
+
+
+SNNTORCH = {
+    "Leaky": Case(lambda: snn.Leaky(**learned())),
+    "RLeaky": Case(lambda: snn.RLeaky(linear_features=N, **learned())),
+    "Synaptic": Case(lambda: snn.Synaptic(alpha=decays(), learn_alpha=True, **learned())),
+    "RSynaptic": Case(lambda: snn.RSynaptic(alpha=0.6, linear_features=N, **learned())),
+    "Alpha": Case(lambda: snn.Alpha(alpha=0.97, **learned()), scale=3),
+    "Lapicque": Case(lambda: snn.Lapicque(beta=0.8), scale=5),
+    "SLSTM": Case(lambda: snn.SLSTM(N, N, threshold=0.05), fused=False),
+    "SConv2dLSTM": Case(lambda: snn.SConv2dLSTM(2, 3, 3, threshold=0.05), fused=False, shape=(2, 4, 6)),
+}
+if hasattr(snn, "DeltaLeaky"):
+    SNNTORCH["DeltaLeaky"] = Case(lambda: snn.DeltaLeaky(beta=decays(), learn_beta=True))
+
+
+def _norse(name, *args, owns_weights=False, **options):
+    cls = getattr(norse, name, None) or getattr(lif_adex_refrac, name)
+    sizes = (N - 2, N) if owns_weights or "Recurrent" in name else ()
+    return name, Case(lambda: cls(*sizes, *args), shape=sizes[:1] or (N,), **{"scale": 4.0, **options})
+
+
+NORSE = dict(
+    [
+        *(
+            _norse(family + form)
+            for family in ("LIF", "LIFEx", "LIFAdEx", "LSNN")
+            for form in ("Cell", "RecurrentCell", "", "Recurrent")
+        ),
+        *(_norse("Izhikevich" + form, tonic_spiking, scale=40.0) for form in ("Cell", "RecurrentCell", "", "Recurrent")),
+        *(
+            _norse(family + form)
+            for family in ("LIFRefrac", "LIFAdExRefrac")
+            for form in ("Cell", "RecurrentCell", "Recurrent")
+        ),
+        *(_norse(name, fused=False) for name in ("LIFMCRecurrentCell", "LIFMCRefracRecurrentCell")),
+        *(_norse(name) for name in ("IAFCell", "IAF", "LIFBoxCell", "LICell", "LI", "LIBoxCell")),
+        _norse("LILinearCell", owns_weights=True),
+        _norse("CobaLIFCell", norse.CobaLIFParameters(v_thresh=torch.tensor(-0.05)), owns_weights=True),
+    ]
+)
+
+PAPER = {
+    "ALIF": Case(lambda: sr.neurons.ALIF(N, tau_mem=5 * decays(), tau_adapt=20 * decays(), recurrent=True)),
+    "DEXAT": Case(lambda: sr.neurons.DEXAT(N, tau_mem=4.0, spike_grad=sr.surrogates.MultiGaussian())),
+    "PLIF": Case(lambda: sr.neurons.PLIF(N, beta=decays()), scale=4),
+    "AdLIF": Case(lambda: sr.neurons.AdLIF(N, recurrent=True), scale=8),
+    "DHLIF": Case(lambda: sr.neurons.DHLIF(5, N, branches=2, recurrent=True, threshold=0.05), scale=4, shape=(5,)),
+    "GSN": Case(lambda: sr.neurons.GSN(5, N).eval(), shape=(5,)),
+    "Integrator": Case(lambda: sr.neurons.Integrator(N)),
+}
+
+ALL = SNNTORCH | NORSE | PAPER

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+import snntorch as snn
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("quick", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_globals():
+    torch.manual_seed(0)
+    # snnTorch resets every neuron ever made, and one left by another test can break that.
+    snn.SpikingNeuron.init()
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with `data/` and `reference/`."""
+    if "SNN_RHYTHM_SHARED" not in os.environ:
+        pytest.skip("set SNN_RHYTHM_SHARED to a folder with the real datasets and the authors' networks")
+    return Path(os.environ["SNN_RHYTHM_SHARED"])

@@ -1,0 +1,4 @@
+import snn_rhythm as sr
+from toy_neurons import Perfect
+
+sr.register(state={"charge": "held"})(Perfect)
