@@ -154,7 +154,7 @@ class Rhythm(nn.Module):
     def _store(self, steps: Steps) -> None:
         # The first use may be a validation pass, and inference tensors could not be loaded into later.
         with torch.inference_mode(False):
-            for name, values in steps._asdict().items():
+            for name, values in reversed(steps._asdict().items()):  # `period` last: other threads go by it.
                 setattr(self, name, values.to(self.seed.device, copy=True))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

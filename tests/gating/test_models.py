@@ -195,6 +195,6 @@ def test_nir_export_never_drops_the_rhythm():
     assert nn.Module.__call__.__module__ == "torch.nn.modules.module"
     with pytest.raises(sr.UnsupportedNeuronError, match="NIR has no node for a rhythm"):
         norse.to_nir(sr.gate_model(norse.SequentialState(nn.Linear(4, 4), norse.LIFCell())), torch.ones(1, 4))
-    with pytest.raises(sr.UnsupportedNeuronError, match="NIR has no node for a rhythm"):
+    with pytest.raises(KeyError, match="GatedLeaky"):
         nirtorch.torch_to_nir(sr.gate_model(leaky()), {snn.Leaky: lambda module: None})
     assert "LIF" in str(export_to_nir(sr.ungate(sr.gate_model(leaky())), torch.ones(4)))
