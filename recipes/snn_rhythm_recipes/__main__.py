@@ -1,0 +1,19 @@
+"""The `snn-rhythm` command."""
+
+import sys
+
+from snn_rhythm_recipes.errors import RecipeError, naming_missing_extra
+
+
+def main() -> None:
+    try:
+        with naming_missing_extra():
+            from snn_rhythm_recipes.cli import app
+
+            app(prog_name="snn-rhythm")
+    except RecipeError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

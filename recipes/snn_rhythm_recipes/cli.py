@@ -1,0 +1,117 @@
+"""The command line. Commands import what they need, which keeps `--help` quick."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Train, evaluate and benchmark rhythm-gated spiking networks.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+TaskName = Annotated[str, Argument(metavar="TASK", help="One of those that `list` shows.")]
+Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as optim.lr=0.01.")]
+RunFolder = Annotated[Path, Argument(metavar="RUN_DIR")]
+Data = Annotated[Path | None, Option(help="The folder that holds the dataset.")]
+Preset = Annotated[str | None, Option(help="tuned (the default) or paper.")]
+Family = Annotated[str | None, Option("--model", help="The model family, such as ffsnn or asrnn.")]
+Epochs = Annotated[int | None, Option(help="Passes over the training set.")]
+Device = Annotated[str | None, Option(help="auto, cpu or cuda.")]
+ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file of settings.")]
+
+
+def _overrides(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
+    from snn_rhythm_recipes.settings import parse_overrides
+
+    given = {key.replace("__", "."): value for key, value in options.items() if value is not None}
+    return parse_overrides(assignments or []) | given
+
+
+@app.command("list")
+def list_tasks() -> None:
+    """List the tasks and their model families."""
+    from snn_rhythm.gating import table
+    from snn_rhythm_recipes.task import task_class, task_names
+
+    tasks = {name: task_class(name) for name in task_names()}
+    rows = [(name, " ".join(task.families), (task.__doc__ or "").split("\n")[0]) for name, task in tasks.items()]
+    print(table([("task", "models", "about"), *rows]))
+
+
+@app.command()
+def train(
+    task: TaskName,
+    assignments: Assignments = None,
+    preset: Preset = None,
+    family: Family = None,
+    data: Data = None,
+    download: Annotated[bool, Option("--download", help="Fetch the dataset into --data first.")] = False,
+    out: Annotated[Path | None, Option(help="The run's folder; by default a new one under runs/.")] = None,
+    epochs: Epochs = None,
+    seed: Annotated[int | None, Option(help="Seeds the weights, the rhythms and the order of the data.")] = None,
+    seeds: Annotated[int, Option(min=1, help="Train this many consecutive seeds, and report mean and spread.")] = 1,
+    control: Annotated[bool, Option("--control", help="Keep every gate open.")] = False,
+    device: Device = None,
+    config: ConfigFile = None,
+) -> None:
+    """Train a task. The same command resumes a run that was cut short."""
+    from snn_rhythm_recipes.settings import resolve
+
+    options = {"preset": preset, "model__family": family, "data_dir": data, "epochs": epochs, "device": device}
+    resolved = resolve(task, _overrides(assignments, **options, seed=seed, control=control or None), config)
+    from snn_rhythm_recipes.training.trainer import fit, fit_seeds
+
+    if seeds == 1:
+        fit(resolved, out, download)
+    else:
+        fit_seeds(resolved, seeds, out, download)
+
+
+@app.command()
+def resume(run: RunFolder, data: Data = None) -> None:
+    """Carry on with a run from its last checkpoint."""
+    from snn_rhythm_recipes.training.run_folder import RunFolder
+    from snn_rhythm_recipes.training.trainer import fit
+
+    config = RunFolder(run).read_config()
+    fit(config if data is None else config.model_copy(update={"data_dir": data.resolve()}), run)
+
+
+@app.command()
+def evaluate(run: RunFolder, data: Data = None, device: Device = None) -> None:
+    """Score a run's best network on the validation and test sets. Changes nothing in the run."""
+    from snn_rhythm_recipes.training import evaluation
+
+    print(json.dumps(evaluation.evaluate(run, data=data, device=device or "auto"), indent=2))
+
+
+@app.command()
+def denoise(
+    run: RunFolder,
+    noisy: Annotated[Path, Argument(help="An audio file of any length.")],
+    clean: Annotated[Path, Argument(help="Where to write the result, at the same rate and with the same channels.")],
+) -> None:
+    """Clean an audio file with a trained ndns run."""
+    from snn_rhythm_recipes.enhancement.files import denoise_file
+
+    denoise_file(run, noisy, clean)
+
+
+@app.command()
+def bench(
+    suite: Annotated[list[str] | None, Option(help="headline (the default), neurons, duty, scaling, dvs or all.")] = None,
+    out: Annotated[Path, Option(help="The folder for bench.json and bench.png.")] = Path("runs/bench"),
+    device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    steps: Annotated[int | None, Option(min=1, help="Another sequence length.")] = None,
+    batch: Annotated[int | None, Option(min=1, help="Another batch size.")] = None,
+) -> None:
+    """Time a training step, and measure its memory, beside other libraries."""
+    from snn_rhythm_recipes.benchmark.runner import run_benchmark
+
+    run_benchmark(suite or ["headline"], out, device, steps, batch)

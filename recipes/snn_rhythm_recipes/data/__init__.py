@@ -1,0 +1,1 @@
+"""Reading datasets as they are distributed, and batching them."""

@@ -1,0 +1,1 @@
+"""The paper's tasks: for each, a module, and its presets in `<task>.yaml`."""

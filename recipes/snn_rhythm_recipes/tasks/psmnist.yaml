@@ -1,0 +1,35 @@
+paper:
+  epochs: 150
+  batch_size: 256
+  model:
+    family: ffsnn
+    widths: [64, 256, 256]
+    recurrent: [0, 1]
+    surrogate: {width: 0.4}
+    leaky: {beta: 0.9, threshold: 0.3}
+    adaptive: {tau_mem: [5, 1], tau_adapt: [700, 25]}
+  rhythm:
+    rule: ramp
+    period: [10, 100]
+    layer_periods: {1: [20, 100], 2: [30, 100]}
+    duty: [0.01, 0.1]
+    phase: 0.5
+    rounding: round
+  optim: {lr: 0.005, schedule: step, factor: 0.8, every: 10}
+  families:
+    srnn:
+      rhythm: {layer_periods: {2: [20, 100]}, rounding: ceil}
+      optim: {lr: 0.001}
+    lsnn:
+      model: {surrogate: {height: 0.5}, adaptive: {tau_mem: [5, 0], tau_adapt: [700, 0]}}
+      rhythm: {rounding: ceil}
+    asrnn:
+      optim: {lr: 0.01}
+    dh-sfnn: &dendritic
+      model: {surrogate: {shape: multi-gaussian, width: 1.0}, dendritic: {branches: 2, threshold: 0.3}}
+    dh-srnn: *dendritic
+
+tuned:
+  epochs: 60
+  rhythm: {rule: sample, period: [10, 50], layer_periods: null, duty: [0.1, 0.1], phase: 1.0}
+  optim: {optimizer: adamw, lr: 0.02, schedule: one-cycle}

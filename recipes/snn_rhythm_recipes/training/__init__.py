@@ -1,0 +1,1 @@
+"""One trainer for every task, and the run folders that it writes."""
