@@ -103,12 +103,12 @@ class Rhythm(nn.Module):
     @property
     def mean_duty(self) -> float:
         """The share of neurons that are on, averaged over time."""
-        self._require_size()
+        self.require_size()
         return (self.on / self.period).mean().item()
 
     def at(self, t: int | Tensor) -> Tensor:
         """Which neurons are on at step `t`: bool [*size]. A tensor `t` broadcasts against that shape."""
-        self._require_size()
+        self.require_size()
         elapsed = t - self.shift
         elapsed = torch.where(self.wrap > 0, elapsed % self.wrap.clamp(min=1), elapsed)
         return elapsed % self.period < self.on
@@ -144,7 +144,8 @@ class Rhythm(nn.Module):
             return f"sized at first use, period={self.ranges.period}, duty={self.ranges.duty}"
         return f"size={self.size}, period={self.period.min()}..{self.period.max()}, mean_duty={self.mean_duty:.3f}"
 
-    def _require_size(self) -> None:
+    def require_size(self) -> None:
+        """Raise if the rhythm is still to be sized."""
         if self.size is None:
             raise ValueError("this rhythm has no size yet: pass size=, or call the gated neuron once")
 

@@ -92,6 +92,39 @@ def evaluate(run: RunFolder, data: Data = None, device: Device = None) -> None:
 
 
 @app.command()
+def report(
+    run: RunFolder,
+    control: Annotated[Path | None, Argument(metavar="[CONTROL_DIR]", help="The same run with --control.")] = None,
+    out: Annotated[Path | None, Option(help="The page to write; by default report.html in RUN_DIR.")] = None,
+    data: Data = None,
+    samples: Annotated[int, Option(min=1, help="Validation samples for the robustness tests.")] = 256,
+) -> None:
+    """Write one HTML page on a run's energy, gradients, memory and robustness."""
+    from snn_rhythm_recipes.report.page import write_report
+
+    write_report(run, control, out, data, samples)
+
+
+@app.command()
+def tune(
+    task: TaskName,
+    assignments: Assignments = None,
+    trials: Annotated[int, Option(min=1, help="How many the search should hold in the end.")] = 20,
+    family: Family = None,
+    data: Data = None,
+    out: Annotated[Path | None, Option(help="The search's folder; by default runs/TASK-tune.")] = None,
+    epochs: Epochs = None,
+    config: ConfigFile = None,
+) -> None:
+    """Search the rhythm and the learning rate on validation data. The same command resumes a search."""
+    from snn_rhythm_recipes import tuning
+    from snn_rhythm_recipes.settings import resolve
+
+    overrides = _overrides(assignments, model__family=family, data_dir=data, epochs=epochs)
+    tuning.tune(resolve(task, overrides, config), trials, out)
+
+
+@app.command()
 def denoise(
     run: RunFolder,
     noisy: Annotated[Path, Argument(help="An audio file of any length.")],

@@ -47,6 +47,8 @@ class AdaptiveConfig(Section):
     threshold: PositiveFloat = 0.01
     tau_mem: Normal = (20, 0)
     tau_adapt: Normal = (200, 0)
+    layer_tau_adapt: dict[NonNegativeInt, Normal] = {}
+    """Other values for single layers."""
     gains: list[NonNegativeFloat] = Field([1.8], min_length=1)
     """Per layer; the last serves all further layers. 0 turns adaptation off."""
 

@@ -9,6 +9,10 @@ class RecipeError(Exception):
     """Bad settings, data or run folder. The message names the cause."""
 
 
+class DivergedError(RecipeError):
+    """The loss or a weight is no longer finite."""
+
+
 def unknown(kind: str, name: str, known: list[str]) -> str:
     """A message for a name that is not among `known`, with the nearest one."""
     close = get_close_matches(name, known, n=1)

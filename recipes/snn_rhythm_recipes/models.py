@@ -41,20 +41,20 @@ class Classifier(nn.Module):
         return y.mean(dim=0) if self.pooling == "mean" else y.softmax(dim=-1).sum(dim=0)
 
 
-def hidden_layers(config: Config, inputs: int) -> list[nn.Module]:
+def hidden_layers(config: Config, inputs: int, length: int | None = None) -> list[nn.Module]:
     """Weights, gated neurons and dropout for each of `config.model.widths`."""
     layers: list[nn.Module] = []
     for index, width in enumerate(config.model.widths):
-        layers += hidden_layer(config, index, inputs, width)
+        layers += hidden_layer(config, index, inputs, width, length)
         inputs = width
     return layers
 
 
-def hidden_layer(config: Config, index: int, inputs: int, width: int) -> list[nn.Module]:
+def hidden_layer(config: Config, index: int, inputs: int, width: int, length: int | None = None) -> list[nn.Module]:
     """One of those layers. Dendritic neurons bring their own weights."""
     weights = [] if config.model.family in DENDRITIC else synapses(config, inputs, width)
     dropout = [nn.Dropout(config.model.dropout)] if config.model.dropout else []
-    return [*weights, gated(config, index, neuron(config, index, inputs, width), width), *dropout]
+    return [*weights, gated(config, index, neuron(config, index, inputs, width), width, length), *dropout]
 
 
 def readout(config: Config, inputs: int, outputs: int) -> list[nn.Module]:
@@ -101,7 +101,7 @@ def neuron(config: Config, index: int, inputs: int, size: int) -> nn.Module:
     if family in ADAPTIVE:
         adaptive = model.adaptive
         options |= {"threshold": adaptive.threshold, "tau_mem": _time_constants(adaptive.tau_mem, size)}
-        tau_adapt = _time_constants(adaptive.tau_adapt, size)
+        tau_adapt = _time_constants(adaptive.layer_tau_adapt.get(index, adaptive.tau_adapt), size)
         if family == "dexat":
             return sr.neurons.DEXAT(size, tau_adapt=(30.0, tau_adapt), **options)
         gain = adaptive.gains[min(index, len(adaptive.gains) - 1)]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from snn_rhythm.gating import layer_seed
 from snn_rhythm_recipes.data.splits import Batch, Split, batches_per_epoch, loader
-from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.errors import DivergedError
 from snn_rhythm_recipes.task import Task
 from snn_rhythm_recipes.training.evaluation import score
 from snn_rhythm_recipes.training.run_folder import RunFolder
@@ -124,7 +124,7 @@ class TaskModule(LightningModule):
     def _require_finite(self, is_finite: bool, problem: str) -> None:
         if not is_finite:
             kept = f"The last good checkpoint is {self.folder.last_checkpoint}." if self.history else "No epoch was whole."
-            raise RecipeError(f"{problem} in epoch {len(self.history) + 1}. {kept} Try a lower optim.lr, or optim.clip_norm.")
+            raise DivergedError(f"{problem} in epoch {len(self.history) + 1}. {kept} Try a lower optim.lr, or optim.clip_norm.")
 
 
 def _kind(name: str, weight: Tensor) -> str:

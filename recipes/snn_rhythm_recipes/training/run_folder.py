@@ -24,6 +24,11 @@ FORMAT = 1
 _CIRCUMSTANCES: Any = {"data_dir": True, "device": True, "workers": True, "model": {"outputs"}}
 
 
+def identity_of(config: Config) -> dict[str, Any]:
+    """The settings that make a run what it is."""
+    return config.model_dump(mode="json", exclude=_CIRCUMSTANCES)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft to write, which takes the place of `path` only once it is whole."""
@@ -85,7 +90,7 @@ class RunFolder:
 
     def differences_from(self, config: Config) -> list[str]:
         """The top-level settings in which the stored run differs."""
-        stored, wanted = (each.model_dump(exclude=_CIRCUMSTANCES) for each in (self.read_config(), config))
+        stored, wanted = (identity_of(each) for each in (self.read_config(), config))
         return [key for key in wanted if stored[key] != wanted[key]]
 
     def write_config(self, config: Config) -> None:

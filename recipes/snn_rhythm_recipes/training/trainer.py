@@ -46,7 +46,7 @@ def fit(config: Config, out: Path | None, download: bool = False, quiet: bool = 
     folder.check_labels(task.labels)
     module = TaskModule(task, splits, folder)
 
-    with _claimed(folder) if _is_first_process() else nullcontext(), _without_lightnings_advice():
+    with claimed(folder.path) if _is_first_process() else nullcontext(), _without_lightnings_advice():
         if _is_first_process():
             folder.write_config(config)
             if task.labels:
@@ -96,14 +96,15 @@ def _is_first_process() -> bool:
 
 
 @contextmanager
-def _claimed(folder: RunFolder) -> Iterator[None]:
+def claimed(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep other processes out of it."""
     try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.path / ".lock").acquire(blocking=False)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
-        raise RecipeError(f"another process is training in {folder.path}") from None
+        raise RecipeError(f"another process is training in {folder}") from None
     except OSError as error:
-        raise RecipeError(f"cannot write to {folder.path}: {error.strerror}") from error
+        raise RecipeError(f"cannot write to {folder}: {error.strerror}") from error
     with lock:
         yield
 

@@ -1,0 +1,1 @@
+"""`snn-rhythm bench`: the time and memory of one training step, beside other libraries."""

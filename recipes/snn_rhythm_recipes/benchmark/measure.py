@@ -1,0 +1,84 @@
+"""Measures one network. It is called in a process of its own, so that no contender inherits another's heap."""
+
+import statistics
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from itertools import pairwise
+
+import psutil
+import torch
+from torch.nn import functional as F
+
+from snn_rhythm_recipes.benchmark.cases import Case
+from snn_rhythm_recipes.benchmark.networks import build
+
+_FEWEST_REPEATS, _MOST_REPEATS, _SECONDS = 5, 100, 2.0
+
+
+def measure(case: Case, contender: str, device: str) -> dict[str, float]:
+    """A step's median time and extra memory, and the time of the very first, short step, which compiles."""
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    model = build(case, contender).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
+    x = torch.rand(case.steps, case.batch, case.widths[0], device=device)
+    labels = torch.randint(case.widths[-1], (case.batch,), device=device)
+
+    def step(steps: int = case.steps) -> None:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[:steps]), labels).backward()
+        optimizer.step()
+
+    first = _timed(lambda: step(8), device)
+    memory = _extra_memory(step, device)
+    times: list[float] = []
+    while len(times) < _FEWEST_REPEATS or (sum(times) < _SECONDS and len(times) < _MOST_REPEATS):
+        times.append(_timed(step, device))
+    return {"seconds": statistics.median(times), "extra_bytes": memory, "first_call_seconds": first}
+
+
+def matrix_product_rate(device: str) -> float:
+    """Floating-point operations per second in PyTorch's product of two large matrices."""
+    matrix = torch.rand(2048, 2048, device=device)
+    return 2 * len(matrix) ** 3 / min(_timed(lambda: matrix @ matrix, device) for _ in range(10))
+
+
+def useful_operations(case: Case) -> float:
+    """Floating-point operations in a feed-forward step's products between senders and receivers that are on."""
+    hidden = [case.rhythm(layer).mask(case.steps).sum(dim=1) for layer in range(len(case.widths) - 2)]
+    blocks = [float((torch.as_tensor(a) * b).sum()) for a, b in pairwise([case.widths[0], *hidden, case.widths[-1]])]
+    # Forward and two gradients, but the input needs none.
+    return 2 * case.batch * (3 * sum(blocks) - blocks[0])
+
+
+def _timed(work: Callable[[], object], device: str) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def _extra_memory(work: Callable[[], None], device: str) -> int:
+    """The peak during `work`, less the level before it: allocated memory on a GPU, resident memory on a CPU."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    process, done = psutil.Process(), threading.Event()
+    levels = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            levels.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    work()
+    done.set()
+    watcher.join()
+    return max(*levels, process.memory_info().rss) - levels[0]

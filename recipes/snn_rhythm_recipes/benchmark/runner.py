@@ -1,0 +1,102 @@
+"""Runs suites of cases, and prints, saves and plots the results."""
+
+import functools
+import multiprocessing
+import platform
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+from snn_rhythm_recipes.benchmark.cases import OURS, PLAIN, SUITES, Case
+from snn_rhythm_recipes.benchmark.measure import matrix_product_rate, measure, useful_operations
+from snn_rhythm_recipes.errors import RecipeError, unknown
+from snn_rhythm_recipes.training.evaluation import pick_device
+from snn_rhythm_recipes.training.run_folder import write_json
+
+_LIBRARIES = ("torch", "numba", "snntorch", "norse", "spikingjelly")
+
+
+def run_benchmark(suites: list[str], out: Path, device_name: str, steps: int | None, batch: int | None) -> None:
+    if wrong := next((name for name in suites if name not in (*SUITES, "all")), None):
+        raise RecipeError(unknown("suite", wrong, [*SUITES, "all"]))
+    device = pick_device(device_name).type
+    out.mkdir(parents=True, exist_ok=True)
+    machine = _describe_machine(device)
+    print(", ".join(f"{key} {value}" for key, value in machine.items()))
+
+    rows = []
+    for suite in SUITES if "all" in suites else suites:
+        for case in SUITES[suite]:
+            case = replace(case, steps=steps or case.steps, batch=batch or case.batch)
+            results = {name: _measured(case.without_rhythm, name, device) for name in case.rivals}
+            results[OURS] = _measured(replace(case, rivals=()), OURS, device)
+            rows.append({"suite": suite, "label": _label(case), "case": asdict(case), "results": results})
+            if case.neuron == "Leaky" and "seconds" in results[OURS]:
+                rate = useful_operations(case) / results[OURS]["seconds"]
+                rows[-1]["share_of_product_rate"] = rate / (machine["product_gflops"] * 1e9)
+            _print(rows[-1])
+            write_json(out / "bench.json", {"format": 1, "machine": machine, "rows": rows})
+    _plot(rows).savefig(out / "bench.png", dpi=120)
+    print(f"\nSaved bench.json and bench.png in {out}")
+
+
+@functools.cache
+def _measured(case: Case, contender: str, device: str) -> dict[str, Any]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(measure, case, contender, device).result()
+        except ModuleNotFoundError as error:
+            return {"skipped": f"{error.name} is not installed"}
+        except Exception as error:
+            if contender == OURS:
+                raise
+            return {"skipped": f"it failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"}
+
+
+def _describe_machine(device: str) -> dict[str, Any]:
+    installed = {package.name.lower(): package.version for package in metadata.distributions()}
+    return {
+        "device": torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU",
+        "threads": torch.get_num_threads(),
+        "product_gflops": round(matrix_product_rate(device) / 1e9, 1),
+        **{name: installed[name] for name in _LIBRARIES if name in installed},
+    }
+
+
+def _label(case: Case) -> str:
+    sizes = case.widths[1:-1]
+    duty = sum(case.rhythm(layer).mean_duty * size for layer, size in enumerate(sizes)) / sum(sizes)
+    return f"{case.neuron} {'-'.join(map(str, case.widths))}, T {case.steps}, batch {case.batch}, duty {duty:.3f}"
+
+
+def _print(row: dict[str, Any]) -> None:
+    print(f"\n{row['label']}")
+    plain = row["results"].get(PLAIN, {}).get("seconds")
+    for name, result in row["results"].items():
+        if "skipped" in result:
+            print(f"  {name:24} skipped: {result['skipped']}")
+        else:
+            speed = f"{plain / result['seconds']:7.1f} times the plain loop's speed" if plain else ""
+            print(f"  {name:24} {result['seconds'] * 1e3:9.1f} ms {result['extra_bytes'] / 1e6:7.0f} MB {speed}", flush=True)
+
+
+def _plot(rows: list[dict[str, Any]]) -> Figure:
+    figure = Figure(figsize=(11, 1.6 + 0.3 * len(rows)), layout="constrained")
+    time, memory = figure.subplots(1, 2, sharey=True)
+    for name in dict.fromkeys([OURS, *(name for row in rows for name in row["results"])]):
+        found = {place: row["results"][name] for place, row in enumerate(rows) if "seconds" in row["results"].get(name, {})}
+        style: dict[str, Any] = {"marker": "o" if name in (OURS, PLAIN) else "|", "linestyle": "", "markersize": 8}
+        time.semilogx([result["seconds"] * 1e3 for result in found.values()], list(found), label=name if found else None, **style)
+        memory.semilogx([max(result["extra_bytes"] / 1e6, 1) for result in found.values()], list(found), **style)
+    time.set_yticks(range(len(rows)), [row["label"] for row in rows], fontsize="small")
+    time.set(xlabel="training step (ms)", ylim=(len(rows) - 0.5, -0.5))
+    memory.set_xlabel("extra memory (MB)")
+    for ax in (time, memory):
+        ax.grid(alpha=0.3)
+    figure.legend(loc="outside upper right", ncols=6, frameon=False, fontsize="small")
+    return figure

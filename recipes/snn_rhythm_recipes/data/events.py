@@ -1,0 +1,102 @@
+"""Binning events into frames, and reading event cameras' files."""
+
+import csv
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from snn_rhythm_recipes.data.files import lines, reading
+
+SENSOR_SIDE = 128
+_PACKET_HEADER = struct.Struct("<hhiiiiii")
+_POLARITY_PACKET = 1
+
+
+class Events(NamedTuple):
+    """Integer arrays of one length. `t` is in microseconds from the start of the sample."""
+
+    t: np.ndarray
+    polarity: np.ndarray
+    y: np.ndarray
+    x: np.ndarray
+
+    def between(self, start: int, end: int) -> "Events":
+        inside = (self.t >= start) & (self.t < end)
+        return Events(self.t[inside] - start, self.polarity[inside], self.y[inside], self.x[inside])
+
+
+def frames_by_duration(t: np.ndarray, steps: int, duration: int) -> np.ndarray:
+    """Each event's frame, for `steps` equal frames from time 0 to `duration`, or to the last event if that is later."""
+    return t.astype(np.int64) * steps // max(duration, int(t.max(initial=0)) + 1)
+
+
+def frames_by_count(t: np.ndarray, steps: int) -> np.ndarray:
+    """Each event's frame, for `steps` frames whose numbers of events differ by at most one."""
+    return t.argsort(kind="stable").argsort() * steps // max(len(t), 1)
+
+
+def pooled_frames(events: Events, frame: np.ndarray, steps: int, pool: int, take_max: bool) -> np.ndarray:
+    """float32 [steps, 2, side, side]: the sum or the largest of the pixel counts in each `pool` × `pool` block.
+
+    Full-size frames are never made.
+    """
+    side = SENSOR_SIDE // pool
+    block = np.ravel_multi_index((frame, events.polarity, events.y // pool, events.x // pool), (steps, 2, side, side))
+    frames = np.zeros(steps * 2 * side * side, dtype=np.float32)
+    if take_max:
+        pixels, counts = np.unique((block * pool + events.y % pool) * pool + events.x % pool, return_counts=True)
+        np.maximum.at(frames, pixels // pool**2, counts.astype(np.float32))
+    else:
+        np.add.at(frames, block, np.float32(1))
+    return frames.reshape(steps, 2, side, side)
+
+
+def read_npy_events(path: Path) -> Events:
+    """tonic's form: a row of x, y, polarity and milliseconds for each event."""
+    with reading(path):
+        table = np.load(path, allow_pickle=False)
+        if table.size and table.shape[1:] != (4,):
+            raise ValueError(f"expected an array of [events, 4], got {table.shape}")
+        if not np.isfinite(table).all():
+            raise ValueError("it holds NaN")
+        x, y, polarity, milliseconds = table.reshape(-1, 4).T.astype(np.float64)
+        return _checked(Events(*(column.round().astype(np.int64) for column in (milliseconds * 1000, polarity, y, x))))
+
+
+def read_aedat(path: Path) -> Events:
+    """The polarity events of an AEDAT 3 recording. tonic's reader accepts a truncated file in silence."""
+    with reading(path):
+        content, packets = path.read_bytes(), [np.empty((0, 2), np.int64)]
+        if not content.startswith(b"#!AER-DAT3"):
+            raise ValueError("it is not AEDAT 3")
+        position = content.index(b"\n", content.index(b"#!END-HEADER")) + 1
+        while position < len(content):
+            kind, _, size, _, overflows, capacity, number, _ = _PACKET_HEADER.unpack_from(content, position)
+            first, position = position + _PACKET_HEADER.size, position + _PACKET_HEADER.size + capacity * size
+            if not first <= position <= len(content):
+                raise ValueError("it ends within a packet")
+            if kind == _POLARITY_PACKET:
+                packets.append(np.frombuffer(content, "<u4", 2 * number, first).reshape(-1, 2) + np.array([0, overflows << 31]))
+        words = np.concatenate(packets)
+        address, t = words[words[:, 0] & 1 == 1].T  # The lowest bit marks a valid event.
+        return _checked(Events(t, address >> 1 & 1, address >> 2 & 0x7FFF, address >> 17))
+
+
+def read_gesture_labels(path: Path) -> list[tuple[int, int, int]]:
+    """The class (from 0), start and end in microseconds of each gesture in a recording."""
+    with reading(path):
+        rows = [row[:3] for row in csv.reader(lines(path)) if any(row)]
+        gestures = [(int(label) - 1, int(start), int(end)) for label, start, end in rows if label.strip().lower() != "class"]
+        if not gestures or any(not 0 <= label < 11 or end <= start for label, start, end in gestures):
+            raise ValueError("expected rows of class (1 to 11), start and end, separated by commas")
+    return gestures
+
+
+def _checked(events: Events) -> Events:
+    limits = {"t": np.inf, "polarity": 2, "y": SENSOR_SIDE, "x": SENSOR_SIDE}
+    for (name, limit), values in zip(limits.items(), events, strict=True):
+        if ((values < 0) | (values >= limit)).any():
+            raise ValueError(f"{name} must lie in [0, {limit})")
+    return events

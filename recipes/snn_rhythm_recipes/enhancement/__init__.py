@@ -1,0 +1,1 @@
+"""Speech enhancement: the network, its data, its measures, and cleaning files."""

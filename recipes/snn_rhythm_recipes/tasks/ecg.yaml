@@ -1,0 +1,33 @@
+paper:
+  epochs: 250
+  batch_size: 64
+  data: {unlabelled: class-0}
+  model:
+    family: asrnn
+    widths: [36]
+    leaky: {beta: 0.9, threshold: 0.3}
+    adaptive: {tau_mem: [20, 0], tau_adapt: [100, 0]}
+    dendritic: {branches: 1, threshold: 0.5, soma_logit: [0, 0], branch_logit: [0, 0]}
+  rhythm: {rule: pulse, period: [1, 2], layer_periods: {1: [1, 3]}}
+  optim: {lr: 0.01, schedule: step, factor: 0.75, every: 100}
+  families:
+    ffsnn: {batch_size: 256, model: {surrogate: {width: 0.4}}}
+    lsnn:
+      batch_size: 256
+      model: {surrogate: {width: 0.4, height: 0.5}, adaptive: {layer_tau_adapt: {0: [7, 0]}}}
+      optim: {time_constant_lr: 3}
+    asrnn:
+      model: {surrogate: {shape: multi-gaussian}, adaptive: {gains: [0, 1.8]}}
+      optim: {time_constant_lr: 3}
+    dh-sfnn: &dendritic
+      model: {surrogate: {shape: multi-gaussian}}
+      # Rounded up, this is always on.
+      rhythm: {rule: ramp, period: [10, 50], duty: [0.95, 1], phase: 0}
+    dh-srnn: *dendritic
+
+tuned:
+  epochs: 300
+  batch_size: 32
+  data: {output: integrator}
+  rhythm: {rule: sample, period: [1, 8], layer_periods: null, duty: [0.3, 0.8], phase: 1.0}
+  optim: {optimizer: adamw, lr: 0.02, schedule: one-cycle, clip_norm: 1.0}

@@ -1,0 +1,118 @@
+"""Keyword spotting on Google's Speech Commands."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import librosa
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat
+from torch import nn
+
+from snn_rhythm_recipes import models
+from snn_rhythm_recipes.config import Section
+from snn_rhythm_recipes.data.audio import AUDIO_FILES, RATE, mel_power, peak_normalised, read_audio
+from snn_rhythm_recipes.data.files import MissingDataError, entries, fetch, find, lines
+from snn_rhythm_recipes.data.splits import Batch, Split
+from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.task import Task
+
+CLASSES = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go", "silence", "unknown")
+_SILENCE, _UNKNOWN = 10, 11
+_ARCHIVE = "https://storage.googleapis.com/download.tensorflow.org/data/speech_commands_v0.02.tar.gz"
+_ARCHIVE_MD5 = "6b74f3901214cb2c2934e98196829835"
+# Each split cuts its silence from its own part of the noise files.
+_NOISE_PARTS = {"train": (0.0, 0.75), "validation": (0.8, 0.85), "test": (0.9, 1.0)}
+
+
+class SpeechCommands(Task):
+    """Ten spoken commands, silence and other words."""
+
+    layout = (
+        "The folder must hold a folder of clips per word, _background_noise_/, validation_list.txt and "
+        "testing_list.txt. To fetch them: snn-rhythm train gsc --data DIR --download"
+    )
+
+    class Options(Section):
+        compression: Literal["log1p", "log"] = "log1p"
+        """log(1 + M / max M), as in the authors' code, or the logarithm over a range of 60 dB."""
+        shift_ms: NonNegativeFloat = 0
+        """Training clips are moved in time by up to this much."""
+
+    def download(self, folder: Path) -> None:
+        fetch(_ARCHIVE, _ARCHIVE_MD5, folder, unpack=True)
+
+    def load(self, folder: Path) -> dict[str, Split]:
+        lists = {"validation": find(folder, "validation_list.txt"), "test": find(folder, "testing_list.txt")}
+        root = lists["test"].parent
+        noises = entries(find(root, "_background_noise_"), *AUDIO_FILES)
+        if not noises:
+            raise MissingDataError(f"there is no audio in {root / '_background_noise_'}")
+        words = [word for word in entries(root, "[!_]*") if word.is_dir()]
+        remaining = {_key(f"{word.name}/{path.name}"): path for word in words for path in entries(word, *AUDIO_FILES)}
+        files = {}
+        for split, listing in lists.items():
+            keys = list(dict.fromkeys(map(_key, lines(listing))))
+            if absent := next((key for key in keys if key not in remaining), None):
+                raise RecipeError(f"{listing} names {absent}, which is not in {root} or is in both lists")
+            files[split] = [remaining.pop(key) for key in keys]
+        files["train"] = list(remaining.values())
+        return {split: _Clips(_with_silence(paths, noises, split), self.options, split == "train") for split, paths in files.items()}
+
+    def build_model(self) -> nn.Module:
+        """Features [101, B, 120] to logits [B, 12]."""
+        config = self.config
+        layers = models.hidden_layers(config, 120) + models.readout(config, config.model.widths[-1], len(CLASSES))
+        return models.Classifier(layers, config)
+
+
+def features(audio: np.ndarray, compression: str) -> np.ndarray:
+    """[B, 16000] to [101, B, 120]: log-mel bands and two orders of deltas. Each clip is scaled on its own."""
+    power = mel_power(peak_normalised(audio), "hann", 480, 4000)
+    power = power / power.max(axis=(1, 2), keepdims=True).clip(min=1e-20)
+    bands = np.log1p(power) if compression == "log1p" else np.log(power + 1e-6)
+    stacked = np.concatenate([bands, *(librosa.feature.delta(bands, order=order) for order in (1, 2))], axis=1)
+    if compression == "log":
+        stacked -= stacked.mean(axis=2, keepdims=True)
+    return np.ascontiguousarray((stacked / (stacked.std(axis=2, keepdims=True) + 1e-4)).transpose(2, 0, 1), np.float32)
+
+
+class _Clip(NamedTuple):
+    path: Path
+    label: int
+    position: float = 0.5
+
+
+def _key(relative: str) -> str:
+    """A clip's name whatever its slashes, letter case and audio format."""
+    return relative.replace("\\", "/").lower().rpartition(".")[0]
+
+
+def _with_silence(paths: list[Path], noises: list[Path], split: str) -> list[_Clip]:
+    """The clips, and as much silence as the average command has clips."""
+    labels = {word: label for label, word in enumerate(CLASSES[:_SILENCE])}
+    clips = [_Clip(path, labels.get(path.parent.name.lower(), _UNKNOWN)) for path in paths]
+    count = -(-sum(clip.label != _UNKNOWN for clip in clips) // _SILENCE)
+    positions = np.linspace(*_NOISE_PARTS[split], count)
+    return clips + [_Clip(noises[index % len(noises)], _SILENCE, position) for index, position in enumerate(positions)]
+
+
+class _Clips(Split):
+    def __init__(self, clips: list[_Clip], options: SpeechCommands.Options, training: bool) -> None:
+        self.clips, self.compression = clips, options.compression
+        self.shift = round(options.shift_ms * RATE / 1000) if training else 0
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def training_order(self, rng: np.random.Generator) -> np.ndarray:
+        """Every class equally often, though most of the full set is unknown words."""
+        labels = np.array([clip.label for clip in self.clips])
+        classes = [rng.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
+        share = -(-len(self) // len(classes))
+        return rng.permutation(np.concatenate([np.resize(members, share) for members in classes]))[: len(self)]
+
+    def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
+        clips = [self.clips[index] for index in indices]
+        audio = [np.roll(read_audio(clip.path, RATE, clip.position), rng.integers(-self.shift, self.shift + 1)) for clip in clips]
+        return torch.from_numpy(features(np.stack(audio), self.compression)), torch.tensor([clip.label for clip in clips])

@@ -1,0 +1,66 @@
+"""Speech enhancement, after the Intel Neuromorphic Deep Noise Suppression Challenge."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from snn_rhythm_recipes.config import Section
+from snn_rhythm_recipes.data.audio import RATE
+from snn_rhythm_recipes.data.files import entries, find, search
+from snn_rhythm_recipes.data.splits import Batch, Split
+from snn_rhythm_recipes.enhancement import measures, pairs
+from snn_rhythm_recipes.enhancement.network import Denoiser
+from snn_rhythm_recipes.task import Scores, Task
+
+
+class NoiseSuppression(Task):
+    """Removing noise from speech."""
+
+    metric = "si_snr"
+    families = ("gsn",)
+    layout = (
+        "The folder must hold Intel N-DNS's training, validation and test folders, each with noisy/ and clean/ "
+        "(https://github.com/IntelLabs/IntelNeuromorphicDNSChallenge); or clean/ and noise/, with any audio, to be mixed."
+    )
+
+    class Options(Section):
+        seconds: PositiveFloat = 6.0
+        """Of a training crop, and of every mixture."""
+        clean: Path | None = None
+        noise: Path | None = None
+        """Folders to mix, absolute or within the data folder, if they are not its clean/ and noise/."""
+        mixtures: PositiveInt = 2048
+        """Fresh ones per epoch."""
+        si_snr_weight: NonNegativeFloat = 0.001
+        dnsmos: bool = False
+        """Also predict listeners' scores, which is slow and needs the `dnsmos` extra."""
+
+    def load(self, folder: Path) -> dict[str, Split]:
+        options = self.options
+        if options.dnsmos:
+            measures.dnsmos(torch.zeros(RATE, 0))  # A missing extra should stop the run before it trains.
+        sets = search(folder, "valid*")
+        if not (options.clean or options.noise) and sets and entries(sets, "noisy"):
+            return pairs.recorded_splits(sets.parent, options.seconds)
+        clean, noise = (folder / own if own else find(folder, name) for own, name in [(options.clean, "clean"), (options.noise, "noise")])
+        return pairs.mixed_splits(clean, noise, options.seconds, options.mixtures)
+
+    def build_model(self) -> nn.Module:
+        return Denoiser(self.config)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return measures.enhancement_loss(model(batch[0]), batch[1], self.options.si_snr_weight)
+
+    def score(self, model: Any, batch: Batch) -> Scores:
+        (noisy, clean), estimate = batch, model(batch[0])
+        count, si_snr = noisy.shape[1], measures.si_snr(estimate, clean).sum()
+        totals = {
+            "si_snr": si_snr,
+            "si_snr_improvement": si_snr - measures.si_snr(noisy, clean).sum(),
+            "power_proxy": measures.power_proxy(list(model.blocks)) * count,
+            **(measures.dnsmos(estimate) if self.options.dnsmos else {}),
+        }
+        return {name: (total, count) for name, total in totals.items()}

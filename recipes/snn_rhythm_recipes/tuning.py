@@ -1,0 +1,98 @@
+"""`snn-rhythm tune`: searches the rhythm and the learning rate, for the validation metric against operations."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import optuna
+from matplotlib.figure import Figure
+from optuna.trial import FrozenTrial, Trial, TrialState
+
+from snn_rhythm import analysis
+from snn_rhythm.gating import table
+from snn_rhythm_recipes.config import Config
+from snn_rhythm_recipes.errors import DivergedError, RecipeError
+from snn_rhythm_recipes.task import Task
+from snn_rhythm_recipes.training.evaluation import load, open_task
+from snn_rhythm_recipes.training.run_folder import RunFolder, identity_of
+from snn_rhythm_recipes.training.trainer import claimed, fit
+
+_COUNTED_SAMPLES = 32
+
+
+def tune(config: Config, trials: int, out: Path | None) -> None:
+    """Run trials until `out` holds `trials` of them. The test set is never scored."""
+    if config.control or config.devices * config.nodes > 1:
+        raise RecipeError("tune searches rhythms on one device: leave out control, devices and nodes")
+    out, config = out or Path("runs") / f"{config.task}-tune", config.model_copy(update={"test": False})
+    task, splits = open_task(config)
+    count = min(splits["validation"].batch_size or _COUNTED_SAMPLES, len(splits["validation"]))
+    x = splits["validation"].batch(np.arange(count), np.random.default_rng(0))[0]
+
+    def objective(trial: Trial) -> tuple[float, float]:
+        trial_config = _suggest(trial, config)
+        # Named by its settings, so that a trial which was cut short finds its checkpoint again.
+        folder = RunFolder(out / f"trial-{hashlib.sha256(repr(trial.params).encode()).hexdigest()[:8]}")
+        trial.set_user_attr("run", folder.path.name)
+        if not folder.is_finished:
+            fit(trial_config, folder.path, quiet=True)
+        values = folder.read_result()["validation"], analysis.activity(load(folder.path), x).synaptic_operations
+        print(f"trial {trial.number}: {task.metric} {values[0]:.4f}, {values[1]:,.0f} operations; {_settings(trial)}", flush=True)
+        return values
+
+    with claimed(out):
+        study = _open_study(out, task)
+        while len(study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED])) < trials:
+            # Seeded by the trial's number, so that a resumed search does not draw its first trials again.
+            study.sampler = optuna.samplers.TPESampler(seed=config.seed * 10_000 + len(study.trials), n_startup_trials=6)
+            trial = study.ask()
+            try:
+                study.tell(trial, objective(trial))
+            except DivergedError as error:
+                print(f"trial {trial.number}: {error}")
+                study.tell(trial, state=TrialState.PRUNED)
+        _report(study, task, out)
+
+
+def _open_study(out: Path, task: Task) -> optuna.Study:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(out / "study.log")))
+    directions = ["maximize" if task.higher_is_better else "minimize", "minimize"]
+    study = optuna.create_study(storage=storage, study_name="rhythm", directions=directions, load_if_exists=True)
+    settings = identity_of(task.config)
+    if study.user_attrs.get("settings", settings) != settings:
+        raise RecipeError(f"{out} holds a search with other settings. Choose another --out.")
+    study.set_user_attr("settings", settings)
+    for stopped in study.get_trials(states=[TrialState.RUNNING]):
+        study.tell(stopped.number, state=TrialState.FAIL)
+        study.enqueue_trial(stopped.params)
+    return study
+
+
+def _suggest(trial: Trial, config: Config) -> Config:
+    shortest = trial.suggest_int("shortest_period", 2, 30, log=True)
+    longest = round(shortest * trial.suggest_float("period_ratio", 1.5, 10, log=True))
+    duty = round(trial.suggest_float("duty", 0.02, 0.9, log=True), 3)
+    lr = float(f"{config.optim.lr * trial.suggest_float('lr_factor', 0.2, 5, log=True):.2g}")
+    rhythm = {"rule": "sample", "period": (shortest, longest), "layer_periods": None, "duty": (duty, duty), "phase": 1.0}
+    trial.set_user_attr("settings", f"'rhythm.period=[{shortest},{longest}]' 'rhythm.duty=[{duty},{duty}]' optim.lr={lr}")
+    updates = {"rhythm": config.rhythm.model_copy(update=rhythm), "optim": config.optim.model_copy(update={"lr": lr})}
+    return config.model_copy(update=updates, deep=True)
+
+
+def _settings(trial: Trial | FrozenTrial) -> str:
+    return trial.user_attrs["settings"]
+
+
+def _report(study: optuna.Study, task: Task, out: Path) -> None:
+    front = sorted(study.best_trials, key=lambda trial: trial.values[1])
+    rows = [(f"{t.values[0]:.4f}", f"{t.values[1]:,.0f}", t.user_attrs["run"], _settings(t)) for t in front]
+    print("\nThe best trials for their cost:\n" + table([(task.metric, "operations", "run", "settings"), *rows]))
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    ax = figure.subplots()
+    for trials, style, label in ((study.get_trials(states=[TrialState.COMPLETE]), ".", "trials"), (front, "o-", "best")):
+        ax.semilogx([trial.values[1] for trial in trials], [trial.values[0] for trial in trials], style, label=label)
+    ax.set(xlabel="synaptic operations per sample", ylabel=f"validation {task.metric}")
+    ax.legend(frameon=False)
+    figure.savefig(out / "tuning.png", dpi=120)
+    print(f"Saved tuning.png in {out}")
