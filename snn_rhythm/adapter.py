@@ -108,12 +108,12 @@ class Gated(nn.Module):
 
 
 @functools.cache
-def gated_class(bare: type[nn.Module], mixin: type[Gated]) -> type[Gated]:
+def gated_class(bare: type, mixin: type) -> type[Gated]:
     """The class that instances of `bare` take on when they are gated."""
     return type(f"Gated{bare.__name__}", (mixin, bare), {"bare_class": bare, "__module__": "snn_rhythm"})
 
 
-def _blank_gated(bare: type[nn.Module], mixin: type[Gated]) -> Gated:
+def _blank_gated(bare: type, mixin: type) -> Gated:
     return object.__new__(gated_class(bare, mixin))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch import nn
@@ -32,7 +32,7 @@ def gate(neuron: Module, rhythm: Rhythm, *, reset_on_wake: bool = True) -> Modul
     adapter = adapter_for(neuron)
     tensor = next(neuron.parameters(), next(neuron.buffers(), None))
     gated: Any = neuron
-    gated.__class__ = gated_class(type(neuron), adapter.mixin)
+    gated.__class__ = gated_class(gated.__class__, cast(type, adapter.mixin))
     gated.adapter, gated.reset_on_wake = adapter, reset_on_wake
     gated.rhythm = rhythm if tensor is None else rhythm.to(tensor.device)
     gated.on_gate()

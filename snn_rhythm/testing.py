@@ -85,7 +85,7 @@ def check_own_time(make: Factory, x: Tensor) -> None:
 
 
 def check_engines_agree(net: Sequential, x: Tensor, state: StreamState | None = None, tolerance: float = 1e-4) -> None:
-    """The fused engine gives the reference's output, last state and gradients, relative to each tensor's largest entry."""
+    """The fused engine gives the reference's output, last state and gradients, relative to their largest entries."""
     engine, results = net.engine, []
     try:
         for net.engine in ("fused", "reference"):

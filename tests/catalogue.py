@@ -56,7 +56,10 @@ NORSE = dict(
             for family in ("LIF", "LIFEx", "LIFAdEx", "LSNN")
             for form in ("Cell", "RecurrentCell", "", "Recurrent")
         ),
-        *(_norse("Izhikevich" + form, tonic_spiking, scale=40.0) for form in ("Cell", "RecurrentCell", "", "Recurrent")),
+        *(
+            _norse("Izhikevich" + form, tonic_spiking, scale=40.0)
+            for form in ("Cell", "RecurrentCell", "", "Recurrent")
+        ),
         *(
             _norse(family + form)
             for family in ("LIFRefrac", "LIFAdExRefrac")

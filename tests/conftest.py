@@ -6,7 +6,9 @@ import snntorch as snn
 import torch
 from hypothesis import HealthCheck, settings
 
-settings.register_profile("quick", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from snn_rhythm import Rhythm
 
 
-@given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 9), st.integers(-20, 20)), min_size=1), st.integers(0, 10**12))
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(0, 9), st.integers(-20, 20)), min_size=1), st.integers(0, 10**12)
+)
 def test_the_mask_is_equation_7(neurons, start):
     neurons = [(period, min(on, period), shift) for period, on, shift in neurons]
     mask = Rhythm.from_steps(*zip(*neurons, strict=True)).mask(12, start)
@@ -50,7 +52,9 @@ def test_the_seed_alone_decides():
 
 
 def test_the_ramp_has_the_dead_neurons_of_the_authors_default():
-    layers = [Rhythm.ramp(n, period=(c, 100), duty=(0.01, 0.1), rounding="round") for n, c in [(64, 10), (256, 20), (256, 30)]]
+    layers = [
+        Rhythm.ramp(n, period=(c, 100), duty=(0.01, 0.1), rounding="round") for n, c in [(64, 10), (256, 20), (256, 30)]
+    ]
     assert [int((layer.on == 0).sum()) for layer in layers] == [9, 24, 14]
 
 

@@ -14,7 +14,10 @@ X = [-1.5, -0.31, -0.29, 0.0, 0.29, 0.31, 0.5]
     [
         (Rectangular(), [0, 0, 1, 1, 1, 0, 0]),
         (Triangular(), [0, 0.69, 0.71, 1, 0.71, 0.69, 0.5]),
-        (MultiGaussian(), 0.5 * (1.15 * norm.pdf(X, 0, 0.5) - 0.15 * norm.pdf(X, 0.5, 3) - 0.15 * norm.pdf(X, -0.5, 3))),
+        (
+            MultiGaussian(),
+            0.5 * (1.15 * norm.pdf(X, 0, 0.5) - 0.15 * norm.pdf(X, 0.5, 3) - 0.15 * norm.pdf(X, -0.5, 3)),
+        ),
     ],
 )
 def test_values_and_gradients_survive_pickling(surrogate, expected):

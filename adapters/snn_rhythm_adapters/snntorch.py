@@ -104,7 +104,7 @@ class _LstmAdapter(SnnTorchAdapter):
 
 class _ConvLstmAdapter(_LstmAdapter):
     def state_shape(self, neuron: Any, x: Tensor) -> tuple[int, ...]:
-        if (neuron.max_pool or neuron.avg_pool) and isinstance(neuron, Gated):
+        if (neuron.max_pool or neuron.avg_pool) and hasattr(neuron, "rhythm"):
             # Pooling shrinks the spikes but not the state, so only a wave per channel fits both.
             neuron.rhythm.per_channel = True
             if any(length > 1 for length in neuron.rhythm.fit((neuron.out_channels, *x.shape[2:]))[-2:]):

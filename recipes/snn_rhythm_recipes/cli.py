@@ -138,7 +138,9 @@ def denoise(
 
 @app.command()
 def bench(
-    suite: Annotated[list[str] | None, Option(help="headline (the default), neurons, duty, scaling, dvs or all.")] = None,
+    suite: Annotated[
+        list[str] | None, Option(help="headline (the default), neurons, duty, scaling, dvs or all.")
+    ] = None,
     out: Annotated[Path, Option(help="The folder for bench.json and bench.png.")] = Path("runs/bench"),
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
     steps: Annotated[int | None, Option(min=1, help="Another sequence length.")] = None,

@@ -3,7 +3,17 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from snn_rhythm import surrogates
 from snn_rhythm.rules import Ranges
@@ -12,6 +22,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Family = Literal["ffsnn", "srnn", "lsnn", "asrnn", "dh-sfnn", "dh-srnn", "alif", "dexat", "lif", "plif", "adlif", "gsn"]
 Normal = tuple[PositiveFloat, NonNegativeFloat]
 """A mean and a standard deviation."""
+_OrConstant = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float) else value)
 
 
 class Section(BaseModel):
@@ -49,7 +60,7 @@ class AdaptiveConfig(Section):
     tau_adapt: Normal = (200, 0)
     layer_tau_adapt: dict[NonNegativeInt, Normal] = {}
     """Other values for single layers."""
-    gains: list[NonNegativeFloat] = Field([1.8], min_length=1)
+    gains: list[NonNegativeFloat] = Field(default=[1.8], min_length=1)
     """Per layer; the last serves all further layers. 0 turns adaptation off."""
 
 
@@ -82,10 +93,10 @@ class ModelConfig(Section):
 
 class RhythmConfig(Section):
     rule: Literal["sample", "ramp", "pulse"] = "sample"
-    period: tuple[int, int] = (10, 50)
+    period: Annotated[tuple[int, int], _OrConstant] = (10, 50)
     layer_periods: dict[NonNegativeInt, tuple[int, int]] | None = None
     """Other ranges for single layers, counted from 0."""
-    duty: tuple[float, float] = (0.1, 0.1)
+    duty: Annotated[tuple[float, float], _OrConstant] = (0.1, 0.1)
     phase: float = 1.0
     """Phases run from 0 up to this."""
     rounding: Literal["ceil", "round"] = "ceil"

@@ -16,7 +16,9 @@ class DivergedError(RecipeError):
 def unknown(kind: str, name: str, known: list[str]) -> str:
     """A message for a name that is not among `known`, with the nearest one."""
     close = get_close_matches(name, known, n=1)
-    return f"unknown {kind} {name!r}; " + (f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}")
+    return f"unknown {kind} {name!r}; " + (
+        f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+    )
 
 
 @contextmanager

@@ -84,7 +84,9 @@ def gated(config: Config, index: int, neuron: nn.Module, size: Any, length: int 
     elif settings.rule == "pulse":
         rhythm = sr.Rhythm.pulse(size, period=period, length=length)
     elif settings.rule == "ramp":
-        rhythm = sr.Rhythm.ramp(size, period=period, duty=settings.duty, phase=settings.phase, rounding=settings.rounding)
+        rhythm = sr.Rhythm.ramp(
+            size, period=period, duty=settings.duty, phase=settings.phase, rounding=settings.rounding
+        )
     else:
         seed = layer_seed(config.seed, index)
         rhythm = sr.Rhythm(size, period=period, duty=settings.duty, phase=(0, settings.phase), seed=seed)

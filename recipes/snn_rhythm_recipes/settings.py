@@ -21,7 +21,8 @@ _LARGEST_FILE = 1 << 20
 def resolve(task: str, overrides: Mapping[str, Any], file: Path | None = None) -> Config:
     """The full, checked config. Keys of `overrides` may be dotted, as in `optim.lr`."""
     cls = task_class(task)
-    user = _merged([read_yaml(file) if file else {}, *(_nested(key, value) for key, value in overrides.items())])
+    given = [*(read_yaml(file) if file else {}).items(), *overrides.items()]
+    user = _merged(_nested(str(key), value) for key, value in given)
     user.pop("format", None)  # So that a run's own config.yaml serves as a config file.
     if user.setdefault("task", task) != task:
         raise RecipeError(f"the settings are for the task {user['task']!r}, not {task!r}")
@@ -80,7 +81,11 @@ def validated(schema: type[Schema], settings: Any, prefix: str = "") -> Schema:
             if fault["type"] == "extra_forbidden":
                 known = _keys(schema, prefix)
                 elsewhere = [name for name in known if name.endswith(f".{fault['loc'][-1]}")]
-                problems.append(f"unknown setting {key!r}; did you mean {elsewhere[0]!r}?" if elsewhere else unknown("setting", key, known))
+                problems.append(
+                    f"unknown setting {key!r}; did you mean {elsewhere[0]!r}?"
+                    if elsewhere
+                    else unknown("setting", key, known)
+                )
             elif fault["type"] in ("value_error", "missing"):
                 problems.append(f"{key}: {fault['msg'].removeprefix('Value error, ')}")
             else:

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import optuna
 from matplotlib.figure import Figure
+from optuna.storages.journal import JournalFileBackend
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from snn_rhythm import analysis
@@ -37,14 +39,19 @@ def tune(config: Config, trials: int, out: Path | None) -> None:
         if not folder.is_finished:
             fit(trial_config, folder.path, quiet=True)
         values = folder.read_result()["validation"], analysis.activity(load(folder.path), x).synaptic_operations
-        print(f"trial {trial.number}: {task.metric} {values[0]:.4f}, {values[1]:,.0f} operations; {_settings(trial)}", flush=True)
+        print(
+            f"trial {trial.number}: {task.metric} {values[0]:.4f}, {values[1]:,.0f} operations; {_settings(trial)}",
+            flush=True,
+        )
         return values
 
     with claimed(out):
         study = _open_study(out, task)
         while len(study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED])) < trials:
             # Seeded by the trial's number, so that a resumed search does not draw its first trials again.
-            study.sampler = optuna.samplers.TPESampler(seed=config.seed * 10_000 + len(study.trials), n_startup_trials=6)
+            study.sampler = optuna.samplers.TPESampler(
+                seed=config.seed * 10_000 + len(study.trials), n_startup_trials=6
+            )
             trial = study.ask()
             try:
                 study.tell(trial, objective(trial))
@@ -56,8 +63,11 @@ def tune(config: Config, trials: int, out: Path | None) -> None:
 
 def _open_study(out: Path, task: Task) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(out / "study.log")))
-    directions = ["maximize" if task.higher_is_better else "minimize", "minimize"]
+    storage = optuna.storages.JournalStorage(JournalFileBackend(str(out / "study.log")))
+    directions = [
+        StudyDirection.MAXIMIZE if task.higher_is_better else StudyDirection.MINIMIZE,
+        StudyDirection.MINIMIZE,
+    ]
     study = optuna.create_study(storage=storage, study_name="rhythm", directions=directions, load_if_exists=True)
     settings = identity_of(task.config)
     if study.user_attrs.get("settings", settings) != settings:
@@ -74,8 +84,16 @@ def _suggest(trial: Trial, config: Config) -> Config:
     longest = round(shortest * trial.suggest_float("period_ratio", 1.5, 10, log=True))
     duty = round(trial.suggest_float("duty", 0.02, 0.9, log=True), 3)
     lr = float(f"{config.optim.lr * trial.suggest_float('lr_factor', 0.2, 5, log=True):.2g}")
-    rhythm = {"rule": "sample", "period": (shortest, longest), "layer_periods": None, "duty": (duty, duty), "phase": 1.0}
-    trial.set_user_attr("settings", f"'rhythm.period=[{shortest},{longest}]' 'rhythm.duty=[{duty},{duty}]' optim.lr={lr}")
+    rhythm = {
+        "rule": "sample",
+        "period": (shortest, longest),
+        "layer_periods": None,
+        "duty": (duty, duty),
+        "phase": 1.0,
+    }
+    trial.set_user_attr(
+        "settings", f"'rhythm.period=[{shortest},{longest}]' 'rhythm.duty=[{duty},{duty}]' optim.lr={lr}"
+    )
     updates = {"rhythm": config.rhythm.model_copy(update=rhythm), "optim": config.optim.model_copy(update={"lr": lr})}
     return config.model_copy(update=updates, deep=True)
 
@@ -90,7 +108,10 @@ def _report(study: optuna.Study, task: Task, out: Path) -> None:
     print("\nThe best trials for their cost:\n" + table([(task.metric, "operations", "run", "settings"), *rows]))
     figure = Figure(figsize=(6, 4), layout="constrained")
     ax = figure.subplots()
-    for trials, style, label in ((study.get_trials(states=[TrialState.COMPLETE]), ".", "trials"), (front, "o-", "best")):
+    for trials, style, label in (
+        (study.get_trials(states=[TrialState.COMPLETE]), ".", "trials"),
+        (front, "o-", "best"),
+    ):
         ax.semilogx([trial.values[1] for trial in trials], [trial.values[0] for trial in trials], style, label=label)
     ax.set(xlabel="synaptic operations per sample", ylabel=f"validation {task.metric}")
     ax.legend(frameon=False)

@@ -61,7 +61,7 @@ class Activity(NamedTuple):
     def synaptic_operations(self) -> float:
         return self.accumulates + self.multiply_accumulates
 
-    def energy(self, costs: EnergyCosts = EnergyCosts()) -> float:  # noqa: B008
+    def energy(self, costs: EnergyCosts = EnergyCosts()) -> float:
         """An estimate in joules per sample."""
         synapses = self.accumulates * costs.accumulate + self.multiply_accumulates * costs.multiply_accumulate
         return synapses + sum(
@@ -103,7 +103,9 @@ def activity(model: nn.Module, x: Tensor, *, batch_dim: int = 1) -> Activity:
     names = {id(weight): name for name, weight in twin.named_parameters()}
     synapses: dict[str, Operations] = defaultdict(Operations)
     for call, grad in zip(products.calls, needed, strict=True):
-        operations = float((call.pairs if grad is None else call.pairs[grad.isnan()]).sum(dtype=torch.float64)) / samples
+        operations = (
+            float((call.pairs if grad is None else call.pairs[grad.isnan()]).sum(dtype=torch.float64)) / samples
+        )
         totals = synapses[names.get(id(_parameter_behind(call.weight)), "other")]
         totals.accumulates += operations * call.is_binary
         totals.multiply_accumulates += operations * (not call.is_binary)

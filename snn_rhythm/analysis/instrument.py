@@ -55,7 +55,7 @@ def instrumented(model: nn.Module, on_step: Callable[[Step], Step]) -> nn.Module
             gate(neuron, Rhythm.always_on())
         # Every gated step ends in its adapter's `hold`, whatever the host library.
         neuron.adapter = copy.copy(neuron.adapter)
-        neuron.adapter.hold = _watched_hold(name, neuron.adapter.hold, on_step)  # type: ignore[method-assign]
+        neuron.adapter.hold = _watched_hold(name, neuron.adapter.hold, on_step)
     for module in twin.modules():
         if isinstance(module, Sequential):
             module.engine = "reference"

@@ -49,7 +49,9 @@ def plot_membrane(trace: Trace, neuron: int = 0, sample: int = 0, ax: "Axes | No
         values.reshape(len(values), -1)[:, neuron].cpu().numpy()
         for values in (trace.membrane[:, sample], trace.spikes[:, sample], trace.on)
     )
-    ax.broken_barh([(t - 0.5, 1) for t in np.flatnonzero(~on)], (0, 1), transform=ax.get_xaxis_transform(), color=_OFF_COLOUR)
+    ax.broken_barh(
+        [(t - 0.5, 1) for t in np.flatnonzero(~on)], (0, 1), transform=ax.get_xaxis_transform(), color=_OFF_COLOUR
+    )
     ax.plot(membrane, drawstyle="steps-mid", linewidth=1.2)
     ax.plot(np.flatnonzero(spikes), membrane[spikes != 0], "k.", markersize=5)
     ax.set(xlabel="step (shaded: off; dots: spikes)", ylabel="membrane potential", xlim=(-0.5, len(on) - 0.5))
@@ -66,7 +68,9 @@ def plot_gradient_flow(curves: Mapping[str, Tensor], ax: "Axes | None" = None) -
     return ax
 
 
-def plot_energy(points: Mapping[str, tuple[float, float]], metric: str = "accuracy", ax: "Axes | None" = None) -> "Axes":
+def plot_energy(
+    points: Mapping[str, tuple[float, float]], metric: str = "accuracy", ax: "Axes | None" = None
+) -> "Axes":
     """For each named model, its (joules per sample, score)."""
     ax = _axes(ax)
     for name, (joules, score) in points.items():
@@ -79,7 +83,10 @@ def plot_energy(points: Mapping[str, tuple[float, float]], metric: str = "accura
 
 
 def plot_robustness(
-    results: Mapping[str, Mapping[str, Mapping[float, float]]], kind: str, metric: str = "accuracy", ax: "Axes | None" = None
+    results: Mapping[str, Mapping[str, Mapping[float, float]]],
+    kind: str,
+    metric: str = "accuracy",
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """One kind of perturbation, from each named result of `robustness` that has it. Severity grows to the right."""
     ax = _axes(ax)

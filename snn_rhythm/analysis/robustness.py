@@ -86,7 +86,9 @@ def perturbed(
         noisy = _clipped(x * (1 + level * normal(x)), x, bounds) if x.is_floating_point() else x
         return _with_spikes_changed(model, lambda spikes: spikes * (1 + level * normal(spikes))), noisy
     if kind == "silence":
-        return _with_spikes_changed(model, lambda s: s * torch.empty_like(s).bernoulli_(1 - level, generator=generator)), x
+        return _with_spikes_changed(
+            model, lambda s: s * torch.empty_like(s).bernoulli_(1 - level, generator=generator)
+        ), x
     if kind == "quantisation":
         return _quantised(model, level), x
     raise ValueError(f"kind must be one of {list(LEVELS)}, got {kind!r}")
@@ -122,7 +124,9 @@ def _clipped(noisy: Tensor, x: Tensor, bounds: Bounds) -> Tensor:
     if bounds is None:
         return noisy
     if x.min() < bounds[0] or x.max() > bounds[1]:
-        raise ValueError(f"the input spans {x.min():.3g} to {x.max():.3g}, outside bounds={bounds}; pass its range, or None")
+        raise ValueError(
+            f"the input spans {x.min():.3g} to {x.max():.3g}, outside bounds={bounds}; pass its range, or None"
+        )
     return noisy.clamp(*bounds)
 
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MethodType
 from typing import Any, Self
 
@@ -137,7 +137,7 @@ class AttributeAdapter(Adapter):
 
     def argument_names(self, neuron: nn.Module) -> tuple[str, ...]:
         """The names of `forward`'s parameters after the input."""
-        return _parameter_names(bare_class_of(neuron))
+        return _parameter_names(bare_class_of(neuron).forward)
 
     def given_state(self, arguments: Mapping[str, Any]) -> State:
         """The state among the arguments of a call."""
@@ -226,8 +226,8 @@ class AttributeAdapter(Adapter):
 
 
 @functools.cache
-def _parameter_names(neuron_class: type[nn.Module]) -> tuple[str, ...]:
-    return tuple(inspect.signature(neuron_class.forward).parameters)[2:]
+def _parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[2:]
 
 
 def _refuse_recomputation() -> None:

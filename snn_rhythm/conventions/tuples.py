@@ -1,9 +1,8 @@
 """Neurons in Norse's style: `output, state = cell(x, state)`, with a named tuple that the caller keeps."""
 
-
 from abc import abstractmethod
 from collections import namedtuple
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -112,7 +111,7 @@ class TupleAdapter(Adapter):
 
 def flatten(fields: Any, prefix: str = "") -> State:
     """A nested named tuple as a mapping from dotted names to tensors."""
-    state = {}
+    state: State = {}
     for name, value in zip(fields._fields, fields, strict=True):
         state.update(flatten(value, f"{prefix}{name}.") if isinstance(value, tuple) else {prefix + name: value})
     return state
@@ -137,7 +136,7 @@ _clocked_types: dict[type, Any] = {}
 
 def _clocked_type(bare: Any) -> Any:
     if bare not in _clocked_types:
-        clocked: Any = namedtuple(f"Gated{bare.__name__}", [*bare._fields, "t"])  # type: ignore[misc]
+        clocked = cast(Any, namedtuple)(f"Gated{bare.__name__}", [*bare._fields, "t"])
         clocked.bare_type = bare
         clocked.__reduce__ = lambda self: (with_clock, (bare(*self[:-1]), self.t))
         _clocked_types[bare] = clocked

@@ -38,7 +38,9 @@ class FusedRun:
         unverified_devices: Whether to use kernels that have not been verified on their device.
     """
 
-    def __init__(self, x: Tensor, carried: dict[str, State], start: int, strict: bool, keep_state: bool, unverified_devices: bool) -> None:
+    def __init__(
+        self, x: Tensor, carried: dict[str, State], start: int, strict: bool, keep_state: bool, unverified_devices: bool
+    ) -> None:
         self.carried, self.start, self.strict, self.keep_state = carried, start, strict, keep_state
         self.unverified_devices = unverified_devices
         self.states: dict[str, State] = {}

@@ -16,14 +16,16 @@ from snn_rhythm.engines.tracing.trace import Gating, trace
 
 
 class FusedLayer:
-    """A neuron layer over `steps` steps shaped like `x`, from step `start`. Raises `NotFusableError` if it cannot be."""
+    """A neuron layer over `steps` steps shaped like `x`, from step `start`. May raise `NotFusableError`."""
 
     def __init__(self, stage: Stage, x: Tensor, start: int, steps: int, backend: Backend) -> None:
         self.stage, self.backend, self._blank = stage, backend, x
         self._fresh = stage.starting_state(x, None)
         self.features = features_of(self._fresh)
         waves = Waves.of(stage.layer.rhythm, self.features) if isinstance(stage.layer, Gated) else None
-        gating = Gating.NONE if waves is None or waves.always_on else Gating.IRREGULAR if waves.wrap else Gating.PERIODIC
+        gating = (
+            Gating.NONE if waves is None or waves.always_on else Gating.IRREGULAR if waves.wrap else Gating.PERIODIC
+        )
         with torch.autocast(x.device.type, enabled=False):
             self._probe = Probe(stage, x, self._fresh)
             self.trace = trace(self._probe, gating)

@@ -142,6 +142,4 @@ def _build(visited: Tensor, on: Tensor, on_before: Tensor, pause: Tensor, device
     neuron = torch.arange(size, dtype=torch.int32, device="cpu").masked_select(visited)
     tensors = starts, neuron, flags.masked_select(visited), torch.stack([lead, pause, tail])
     starts, neuron, flags, pauses = (tensor.to(device, non_blocking=True) for tensor in tensors)
-    return Schedule(
-        steps, size, starts, neuron, flags, pauses, int(counts.max()), int(visited.sum(dim=0).max())
-    )
+    return Schedule(steps, size, starts, neuron, flags, pauses, int(counts.max()), int(visited.sum(dim=0).max()))

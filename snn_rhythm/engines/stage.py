@@ -1,6 +1,7 @@
 """One layer of a `Sequential`, as the engines see it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,8 @@ from snn_rhythm.registry import adapter_for, is_neuron
 @dataclass(frozen=True)
 class Stage:
     name: str
-    layer: nn.Module
+    layer: Any
+    """An `nn.Module`."""
     adapter: Adapter | None = None
     """None unless the layer is a neuron."""
     variable: str | None = None

@@ -105,7 +105,9 @@ class Neuron(nn.Module, ABC):
         # A separate tensor, because the gate tells the output from held variables by identity.
         return {"spk": spk, "mem": mem, "owed": spk.clone()}
 
-    def per_neuron(self, name: str, value: PerNeuron, learn: bool, low: float = -torch.inf, high: float = torch.inf) -> None:
+    def per_neuron(
+        self, name: str, value: PerNeuron, learn: bool, low: float = -torch.inf, high: float = torch.inf
+    ) -> None:
         """Register `value`, which must lie strictly between `low` and `high`, as a [size] parameter or buffer."""
         values = self.checked(name, value, low, high)
         if learn:

@@ -59,6 +59,8 @@ class GSN(Neuron):
 
 def _normalise(norm: Any, mem: Tensor) -> Tensor:
     if norm.training:
-        return norm(mem)
+        # Until a neuron first wakes it is equal in all samples. No weight has a gradient through that, but each
+        # such step would multiply the gradient by 1 / sqrt(eps), until it overflowed.
+        return norm(torch.where((mem == mem[:1]).all(dim=0), mem.detach(), mem))
     # Spelled out, because in this form the fused engine can see that it is elementwise.
     return (mem - norm.running_mean) * (norm.weight * torch.rsqrt(norm.running_var + norm.eps)) + norm.bias

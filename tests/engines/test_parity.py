@@ -65,7 +65,9 @@ def check_from_a_carried_state(net, x, lead):
 
 def noise(*shape, seed=0):
     """Not contiguous."""
-    return (0.5 + torch.randn(shape[::-1], generator=torch.Generator().manual_seed(seed))).permute(*range(len(shape))[::-1])
+    return (0.5 + torch.randn(shape[::-1], generator=torch.Generator().manual_seed(seed))).permute(
+        *range(len(shape))[::-1]
+    )
 
 
 @settings(max_examples=5 if INTERPRETED else 40)

@@ -110,7 +110,9 @@ def test_a_surrogate_annealed_through_a_class_attribute():
         check_engines_agree(net, inputs())
 
 
-@pytest.mark.parametrize("name", ["fast_sigmoid", "sigmoid", "triangular", "straight_through_estimator", "SFS", "heaviside"])
+@pytest.mark.parametrize(
+    "name", ["fast_sigmoid", "sigmoid", "triangular", "straight_through_estimator", "SFS", "heaviside"]
+)
 def test_snntorchs_surrogates(name):
     check_engines_agree(sr.Sequential(gated(snn.Leaky(0.9, spike_grad=getattr(surrogate, name)()))), inputs() / 2)
 
@@ -118,7 +120,9 @@ def test_snntorchs_surrogates(name):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: snn.Leaky(0.9, reset_mechanism="zero", reset_delay=False, graded_spikes_factor=1.5, learn_graded_spikes_factor=True),
+        lambda: snn.Leaky(
+            0.9, reset_mechanism="zero", reset_delay=False, graded_spikes_factor=1.5, learn_graded_spikes_factor=True
+        ),
         lambda: snn.RLeaky(0.9, all_to_all=False, V=torch.rand(4), reset_mechanism="zero", init_hidden=True),
         lambda: snn.Synaptic(0.5, 0.9, reset_mechanism="zero", init_hidden=True, output=True),
     ],
@@ -232,7 +236,9 @@ assert list(loader) == [0.5, 0.5] and net(x).mean() == 0.5
 def test_later_processes_reuse_the_kernels_and_an_unwritable_cache_is_no_obstacle(tmp_path):
     def compiles(cache):
         environment = os.environ | {"SNN_RHYTHM_CACHE": str(cache), "NUMBA_DEBUG_CACHE": "1"}
-        result = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True, capture_output=True, text=True)
+        result = subprocess.run(
+            [sys.executable, "-c", SCRIPT], env=environment, check=True, capture_output=True, text=True
+        )
         return "data saved" in result.stdout
 
     (tmp_path / "file").touch()

@@ -40,7 +40,9 @@ def test_equation_5_resets_within_a_burst(engine):
 
 @engines
 def test_equations_11_to_13(engine):
-    lif = sr.gate(snn.Leaky(0.5, spike_grad=sr.surrogates.Rectangular()), sr.Rhythm.from_steps(2, 1), reset_on_wake=False)
+    lif = sr.gate(
+        snn.Leaky(0.5, spike_grad=sr.surrogates.Rectangular()), sr.Rhythm.from_steps(2, 1), reset_on_wake=False
+    )
     linear = nn.Linear(1, 1)
     linear.load_state_dict({"weight": torch.tensor([[2.0]]), "bias": torch.tensor([0.1])})
     x = torch.tensor([0.4, 7, 0, 7, 0.4]).view(5, 1, 1).requires_grad_()

@@ -22,7 +22,9 @@ SETTINGS = {"period": (2, 6), "duty": 0.5}
 def bare_model():
     torch.manual_seed(0)
     options = {"threshold": 0.3, "init_hidden": True, "spike_grad": sr.surrogates.Rectangular()}
-    return nn.Sequential(nn.Linear(4, 16), snn.Leaky(0.9, **options), nn.Linear(16, 16), snn.Synaptic(0.5, 0.9, **options))
+    return nn.Sequential(
+        nn.Linear(4, 16), snn.Leaky(0.9, **options), nn.Linear(16, 16), snn.Synaptic(0.5, 0.9, **options)
+    )
 
 
 def model(seed=0):

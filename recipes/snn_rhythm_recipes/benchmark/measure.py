@@ -48,7 +48,8 @@ def matrix_product_rate(device: str) -> float:
 def useful_operations(case: Case) -> float:
     """Floating-point operations in a feed-forward step's products between senders and receivers that are on."""
     hidden = [case.rhythm(layer).mask(case.steps).sum(dim=1) for layer in range(len(case.widths) - 2)]
-    blocks = [float((torch.as_tensor(a) * b).sum()) for a, b in pairwise([case.widths[0], *hidden, case.widths[-1]])]
+    active = [torch.tensor(case.widths[0]), *hidden, torch.tensor(case.widths[-1])]
+    blocks = [float((senders * receivers).sum()) for senders, receivers in pairwise(active)]
     # Forward and two gradients, but the input needs none.
     return 2 * case.batch * (3 * sum(blocks) - blocks[0])
 

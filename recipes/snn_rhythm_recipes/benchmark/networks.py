@@ -15,7 +15,7 @@ _BETA, _THRESHOLD = 0.9, 0.3
 
 
 def build(case: Case, contender: str) -> nn.Module:
-    readout = nn.Linear(*case.widths[-2:])
+    readout = nn.Linear(case.widths[-2], case.widths[-1])
     shapes = list(enumerate(pairwise(case.widths[:-1])))
     if contender.startswith("SpikingJelly"):
         return _SpikingJelly([shape for _, shape in shapes], readout, multi_step=contender.endswith("multi-step"))
@@ -88,7 +88,9 @@ class _SpikingJelly(nn.Module):
 
         super().__init__()
         options = {"tau": 1 / (1 - _BETA), "decay_input": False, "v_threshold": _THRESHOLD, "detach_reset": True}
-        layers = [(nn.Linear(*shape), neuron.LIFNode(**options, step_mode="m" if multi_step else "s")) for shape in shapes]
+        layers = [
+            (nn.Linear(*shape), neuron.LIFNode(**options, step_mode="m" if multi_step else "s")) for shape in shapes
+        ]
         self.net = nn.Sequential(*(part for layer in layers for part in layer), readout)
         self.multi_step, self.reset_net = multi_step, functional.reset_net
 

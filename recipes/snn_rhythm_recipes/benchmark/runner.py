@@ -82,16 +82,23 @@ def _print(row: dict[str, Any]) -> None:
             print(f"  {name:24} skipped: {result['skipped']}")
         else:
             speed = f"{plain / result['seconds']:7.1f} times the plain loop's speed" if plain else ""
-            print(f"  {name:24} {result['seconds'] * 1e3:9.1f} ms {result['extra_bytes'] / 1e6:7.0f} MB {speed}", flush=True)
+            print(
+                f"  {name:24} {result['seconds'] * 1e3:9.1f} ms {result['extra_bytes'] / 1e6:7.0f} MB {speed}",
+                flush=True,
+            )
 
 
 def _plot(rows: list[dict[str, Any]]) -> Figure:
     figure = Figure(figsize=(11, 1.6 + 0.3 * len(rows)), layout="constrained")
     time, memory = figure.subplots(1, 2, sharey=True)
     for name in dict.fromkeys([OURS, *(name for row in rows for name in row["results"])]):
-        found = {place: row["results"][name] for place, row in enumerate(rows) if "seconds" in row["results"].get(name, {})}
+        found = {
+            place: row["results"][name] for place, row in enumerate(rows) if "seconds" in row["results"].get(name, {})
+        }
         style: dict[str, Any] = {"marker": "o" if name in (OURS, PLAIN) else "|", "linestyle": "", "markersize": 8}
-        time.semilogx([result["seconds"] * 1e3 for result in found.values()], list(found), label=name if found else None, **style)
+        time.semilogx(
+            [result["seconds"] * 1e3 for result in found.values()], list(found), label=name if found else None, **style
+        )
         memory.semilogx([max(result["extra_bytes"] / 1e6, 1) for result in found.values()], list(found), **style)
     time.set_yticks(range(len(rows)), [row["label"] for row in rows], fontsize="small")
     time.set(xlabel="training step (ms)", ylim=(len(rows) - 0.5, -0.5))

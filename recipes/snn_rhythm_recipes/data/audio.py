@@ -1,5 +1,6 @@
 """Audio files as mono at 16 kHz, and their mel spectrograms."""
 
+import re
 from pathlib import Path
 
 import librosa
@@ -21,12 +22,21 @@ def read_audio(path: Path, samples: int | None = None, position: float = 0.5) ->
     in silence.
     """
     with reading(path), soundfile.SoundFile(path) as file:
+        _require_whole(path, file)
         wanted = file.frames if samples is None else min(file.frames, -(-samples * file.samplerate // RATE))
         file.seek(int(position * (file.frames - wanted)))
         audio, rate = file.read(wanted, dtype="float32", always_2d=True).mean(axis=1), file.samplerate
     require_sound(path, audio)
     audio = audio if rate == RATE else soxr.resample(audio, rate, RATE)
-    return audio if samples is None else librosa.util.pad_center(audio[:samples], size=samples)
+    samples = samples or max(len(audio), 1)  # Resampling can leave nothing of a scrap.
+    return librosa.util.pad_center(audio[:samples], size=samples)
+
+
+def _require_whole(path: Path, file: soundfile.SoundFile) -> None:
+    # libsndfile reads a cut-off WAV without complaint, and notes it only in its log. Programs that write to a pipe
+    # leave a length of 2 GiB or more in the header.
+    if (cut := re.search(r"^data : (\d+) \(should be", file.extra_info, re.MULTILINE)) and int(cut[1]) < 0x7FFF0000:
+        raise RecipeError(f"{path} is truncated: it is shorter than its header says")
 
 
 def require_sound(path: Path, audio: np.ndarray) -> None:

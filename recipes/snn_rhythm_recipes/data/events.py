@@ -78,7 +78,9 @@ def read_aedat(path: Path) -> Events:
             if not first <= position <= len(content):
                 raise ValueError("it ends within a packet")
             if kind == _POLARITY_PACKET:
-                packets.append(np.frombuffer(content, "<u4", 2 * number, first).reshape(-1, 2) + np.array([0, overflows << 31]))
+                packets.append(
+                    np.frombuffer(content, "<u4", 2 * number, first).reshape(-1, 2) + np.array([0, overflows << 31])
+                )
         words = np.concatenate(packets)
         address, t = words[words[:, 0] & 1 == 1].T  # The lowest bit marks a valid event.
         return _checked(Events(t, address >> 1 & 1, address >> 2 & 0x7FFF, address >> 17))
@@ -88,7 +90,9 @@ def read_gesture_labels(path: Path) -> list[tuple[int, int, int]]:
     """The class (from 0), start and end in microseconds of each gesture in a recording."""
     with reading(path):
         rows = [row[:3] for row in csv.reader(lines(path)) if any(row)]
-        gestures = [(int(label) - 1, int(start), int(end)) for label, start, end in rows if label.strip().lower() != "class"]
+        gestures = [
+            (int(label) - 1, int(start), int(end)) for label, start, end in rows if label.strip().lower() != "class"
+        ]
         if not gestures or any(not 0 <= label < 11 or end <= start for label, start, end in gestures):
             raise ValueError("expected rows of class (1 to 11), start and end, separated by commas")
     return gestures

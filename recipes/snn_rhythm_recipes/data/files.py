@@ -38,7 +38,9 @@ def find(folder: Path, *patterns: str) -> Path:
     """As `search`, for a file that must be there."""
     path = search(folder, *patterns)
     if path is None:
-        raise MissingDataError(f"there is no {patterns[0]} in {folder}" if folder.is_dir() else f"{folder} is no folder")
+        raise MissingDataError(
+            f"there is no {patterns[0]} in {folder}" if folder.is_dir() else f"{folder} is no folder"
+        )
     return path
 
 

@@ -49,7 +49,9 @@ class Arrays(Split):
 class Streamed(Split):
     """Samples that are read when needed: `read(item, rng)` gives an input [T, ...] and a target."""
 
-    def __init__(self, items: Sequence[Any], read: Callable[[Any, np.random.Generator], tuple[np.ndarray, Any]]) -> None:
+    def __init__(
+        self, items: Sequence[Any], read: Callable[[Any, np.random.Generator], tuple[np.ndarray, Any]]
+    ) -> None:
         self.items, self.read = items, read
 
     def __len__(self) -> int:

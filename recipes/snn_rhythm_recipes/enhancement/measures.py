@@ -19,7 +19,9 @@ def si_snr(estimate: Tensor, clean: Tensor) -> Tensor:
 
 def enhancement_loss(estimate: Tensor, clean: Tensor, si_snr_weight: float) -> Tensor:
     window = torch.hann_window(2048, device=clean.device)
-    a, b = (torch.stft(x.T, 2048, 512, window=window, pad_mode="constant", return_complex=True) for x in (estimate, clean))
+    a, b = (
+        torch.stft(x.T, 2048, 512, window=window, pad_mode="constant", return_complex=True) for x in (estimate, clean)
+    )
     spectral = F.l1_loss(a.real, b.real) + F.l1_loss(a.imag, b.imag) + F.l1_loss(a.abs(), b.abs())
     return spectral + si_snr_weight * (100 - si_snr(estimate, clean).mean())
 
@@ -32,7 +34,9 @@ def power_proxy(blocks: list[Block]) -> float:
     per_frame = 0.0
     for block in blocks:
         widths = block.widths
-        per_frame += sum(float(rate) * widths[k] * (widths[k] + widths[k + 1]) for k, rate in enumerate(block.firing_rates, 1))
+        per_frame += sum(
+            float(rate) * widths[k] * (widths[k] + widths[k + 1]) for k, rate in enumerate(block.firing_rates, 1)
+        )
         per_frame += _NEURON_OPERATION_COST * sum(widths)
     return per_frame * RATE / HOP
 

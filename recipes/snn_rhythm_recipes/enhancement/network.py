@@ -50,7 +50,9 @@ class Block(nn.Module):
         self.widths = inputs, width, width, outputs
         self.norm, self.output, self.layers = nn.LayerNorm(inputs), nn.Linear(width, outputs), nn.ModuleList()
         for index, fan_in in enumerate((inputs, width), 2 * place):
-            neuron = sr.neurons.GSN(fan_in, width, batch_norm=config.model.batch_norm, spike_grad=config.model.surrogate.build())
+            neuron = sr.neurons.GSN(
+                fan_in, width, batch_norm=config.model.batch_norm, spike_grad=config.model.surrogate.build()
+            )
             self.layers.append(sr.Sequential(models.gated(config, index, neuron, width), engine=config.engine))
         self.firing_rates: list[Tensor] = []
         """Of each layer, in the last call."""
@@ -65,7 +67,7 @@ class Block(nn.Module):
 
 
 class Denoiser(nn.Module):
-    """Noisy audio at 16 kHz, [samples, B], to clean audio of the same shape. `model.widths` is (full band, sub-bands)."""
+    """Noisy audio at 16 kHz, [samples, B], to clean audio. `model.widths` is (full band, sub-bands)."""
 
     window: Tensor
 
@@ -90,7 +92,10 @@ class Denoiser(nn.Module):
         if len(noisy) % HOP or not len(noisy):
             raise ValueError(f"a chunk must be a positive multiple of {HOP} samples, got {len(noisy)}")
         if state is None:
-            silence, past = noisy.new_zeros(DELAY, noisy.shape[1]), noisy.new_zeros(_PAST_FRAMES, noisy.shape[1], _BINS + 1)
+            silence, past = (
+                noisy.new_zeros(DELAY, noisy.shape[1]),
+                noisy.new_zeros(_PAST_FRAMES, noisy.shape[1], _BINS + 1),
+            )
             state = DenoiserState(silence, past, silence, [[None, None] for _ in self.blocks])
         heard = torch.cat([state.heard, noisy])
         spectrum = torch.fft.rfft(heard.unfold(0, WINDOW, HOP) * self.window)
@@ -111,7 +116,7 @@ class Denoiser(nn.Module):
         context = context.tile(_BINS // _FULL_BAND_BINS)
         reflected = F.pad(features, (_NEIGHBOURS, _NEIGHBOURS), mode="reflect")
         parts, after = [], [full_band_state]
-        for band, block, state in zip(_BANDS, self.blocks[1:], states[1:], strict=True):  # type: ignore[arg-type]
+        for band, block, state in zip(_BANDS, self.blocks[1:], states[1:], strict=True):
             bins, span = slice(band.first, band.end), band.group + 2 * _NEIGHBOURS
             around = reflected[..., band.first : band.end + 2 * _NEIGHBOURS].unfold(-1, span, band.group)
             groups = torch.cat([around, context[..., bins].unflatten(-1, (-1, band.group))], dim=-1)

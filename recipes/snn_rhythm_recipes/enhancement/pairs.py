@@ -75,7 +75,9 @@ def _audio_below(folder: Path) -> list[Path]:
 
 def _recorded_pairs(folder: Path) -> list[tuple[Path, Path]]:
     def numbered(kind: str) -> dict[int, Path]:
-        matches = ((re.search(r"fileid_(\d+)$", path.stem.lower()), path) for path in entries(find(folder, kind), *AUDIO_FILES))
+        matches = (
+            (re.search(r"fileid_(\d+)$", path.stem.lower()), path) for path in entries(find(folder, kind), *AUDIO_FILES)
+        )
         return {int(match[1]): path for match, path in matches if match}
 
     noisy, clean = numbered("noisy"), numbered("clean")
@@ -111,7 +113,9 @@ class _Recorded(Split):
 
 
 class _Mixed(Split):
-    def __init__(self, speech: list[Path], noises: list[Path], part: tuple[float, float], samples: int, count: int) -> None:
+    def __init__(
+        self, speech: list[Path], noises: list[Path], part: tuple[float, float], samples: int, count: int
+    ) -> None:
         self.speech, self.noises, self.part, self.samples, self.count = speech, noises, part, samples, count
 
     def __len__(self) -> int:

@@ -57,7 +57,7 @@ class Subject:
             self.model,
             x,
             levels=levels,
-            source=source and source.model,
+            source=source.model if source else None,
             score=self.score,
             loss=lambda model, x: self.task.loss(model, (x, *self.batch[1:])),
             bounds=(0.0, 1.0) if x.min() >= 0 and x.max() <= 1 else None,
@@ -68,7 +68,9 @@ class Subject:
         model: Any = working_copy(self.model)
         if hasattr(model, "pooling"):
             model.pooling, model.skip = "mean", len(self.few[0]) * 9 // 10
-            flow = analysis.gradient_flow(model, self.few[0], lambda logits: nn.functional.cross_entropy(logits, self.few[1]))
+            flow = analysis.gradient_flow(
+                model, self.few[0], lambda logits: nn.functional.cross_entropy(logits, self.few[1])
+            )
         else:
             flow = analysis.gradient_flow(model, self.few[0], lambda y: y[len(y) * 9 // 10 :].square().mean())
         return next(iter(flow.values()))

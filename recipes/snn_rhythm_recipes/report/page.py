@@ -35,7 +35,9 @@ def write_report(run: Path, control: Path | None, out: Path | None, data: Path |
     with torch.no_grad():
         clean = {each.name: each.score(each.model, each.batch[0]) for each in subjects}
 
-    template = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True).get_template("page.html")
+    template = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True).get_template(
+        "page.html"
+    )
     page = template.render(
         subjects=subjects,
         metric=main.task.metric.replace("_", " "),
@@ -66,7 +68,9 @@ def _figures(subjects: list[Subject], activities: dict[str, Any], robustness: di
     plots.plot_membrane(trace, neuron=int(trace.membrane[:, 0].std(dim=0).argmax()), ax=axes[2])
 
     energy, gradient = figures["claims"].subplots(1, 2)
-    plots.plot_energy({each.name: (activities[each.name].energy(), each.result["validation"]) for each in subjects}, metric, energy)
+    plots.plot_energy(
+        {each.name: (activities[each.name].energy(), each.result["validation"]) for each in subjects}, metric, energy
+    )
     plots.plot_gradient_flow({each.name: each.gradient_flow() for each in subjects}, gradient)
 
     for place, kind in enumerate(robustness[main.name], 1):

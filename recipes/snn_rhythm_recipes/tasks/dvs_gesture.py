@@ -52,9 +52,9 @@ class DvsGesture(Task):
         """What frames of equal duration span together. A longer gesture is squeezed to fit."""
         pool: Literal["sum", "max"] = "sum"
         convolutional: bool = False
-        validation: list[str] = ["user21_*", "user22_*", "user23_*"]
+        validation: tuple[str, ...] = ("user21_*", "user22_*", "user23_*")
         """Patterns for the training recordings to validate on."""
-        test: list[str] = []
+        test: tuple[str, ...] = ()
         """Patterns for training recordings to test on, in place of the official test set."""
 
     def download(self, folder: Path) -> None:
@@ -151,7 +151,11 @@ class _FrameCache:
     def _store(self, gesture: Gesture, sample: events.Events) -> None:
         steps, kind, duration_ms, pool = self.settings
         by_count = kind == "count"
-        frame = events.frames_by_count(sample.t, steps) if by_count else events.frames_by_duration(sample.t, steps, 1000 * duration_ms)
+        frame = (
+            events.frames_by_count(sample.t, steps)
+            if by_count
+            else events.frames_by_duration(sample.t, steps, 1000 * duration_ms)
+        )
         frames = events.pooled_frames(sample, frame, steps, _POOL, pool == "max").ravel()
         places = np.flatnonzero(frames).astype(np.uint32)
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -36,7 +36,11 @@ class Ecg(Task):
     def load(self, folder: Path) -> dict[str, Split]:
         (x, y), test = (_read_segments(find(folder, f"QTDB_{part}.mat")) for part in ("train", "test"))
         train, validation = hold_out(len(x), 0.1)
-        return {"train": Arrays(x[train], y[train]), "validation": Arrays(x[validation], y[validation]), "test": Arrays(*test)}
+        return {
+            "train": Arrays(x[train], y[train]),
+            "validation": Arrays(x[validation], y[validation]),
+            "test": Arrays(*test),
+        }
 
     def build_model(self) -> nn.Module:
         """[T, B, 4] to logits [T, B, 6]."""

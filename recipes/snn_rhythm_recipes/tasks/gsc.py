@@ -57,7 +57,10 @@ class SpeechCommands(Task):
                 raise RecipeError(f"{listing} names {absent}, which is not in {root} or is in both lists")
             files[split] = [remaining.pop(key) for key in keys]
         files["train"] = list(remaining.values())
-        return {split: _Clips(_with_silence(paths, noises, split), self.options, split == "train") for split, paths in files.items()}
+        return {
+            split: _Clips(_with_silence(paths, noises, split), self.options, split == "train")
+            for split, paths in files.items()
+        }
 
     def build_model(self) -> nn.Module:
         """Features [101, B, 120] to logits [B, 12]."""
@@ -114,5 +117,10 @@ class _Clips(Split):
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
         clips = [self.clips[index] for index in indices]
-        audio = [np.roll(read_audio(clip.path, RATE, clip.position), rng.integers(-self.shift, self.shift + 1)) for clip in clips]
-        return torch.from_numpy(features(np.stack(audio), self.compression)), torch.tensor([clip.label for clip in clips])
+        audio = [
+            np.roll(read_audio(clip.path, RATE, clip.position), rng.integers(-self.shift, self.shift + 1))
+            for clip in clips
+        ]
+        return torch.from_numpy(features(np.stack(audio), self.compression)), torch.tensor(
+            [clip.label for clip in clips]
+        )

@@ -36,8 +36,7 @@ class SequentialMnist(Task):
         """The chance that a training image is moved by up to a pixel each way."""
 
     def download(self, folder: Path) -> None:
-        for name, md5 in _MD5.items():
-            fetch(_MIRROR + name, md5, folder)
+        download_mnist(folder)
 
     def load(self, folder: Path) -> dict[str, Split]:
         images, labels = read_mnist(folder, "train")
@@ -78,6 +77,11 @@ class _ShiftedDigits(Arrays):
             down, right = np.where(rng.random(len(images)) < self.chance, rng.integers(3, size=(2, len(images))), 1)
             images = windows[np.arange(len(images)), down, right].reshape(images.shape)
         return Arrays(images, self.targets[indices], self.scale).batch(np.arange(len(images)), rng)
+
+
+def download_mnist(folder: Path) -> None:
+    for name, md5 in _MD5.items():
+        fetch(_MIRROR + name, md5, folder)
 
 
 def read_mnist(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:

@@ -23,7 +23,7 @@ class NoiseSuppression(Task):
     families = ("gsn",)
     layout = (
         "The folder must hold Intel N-DNS's training, validation and test folders, each with noisy/ and clean/ "
-        "(https://github.com/IntelLabs/IntelNeuromorphicDNSChallenge); or clean/ and noise/, with any audio, to be mixed."
+        "(https://github.com/IntelLabs/IntelNeuromorphicDNSChallenge); or clean/ and noise/, to be mixed."
     )
 
     class Options(Section):
@@ -45,7 +45,10 @@ class NoiseSuppression(Task):
         sets = search(folder, "valid*")
         if not (options.clean or options.noise) and sets and entries(sets, "noisy"):
             return pairs.recorded_splits(sets.parent, options.seconds)
-        clean, noise = (folder / own if own else find(folder, name) for own, name in [(options.clean, "clean"), (options.noise, "noise")])
+        clean, noise = (
+            folder / own if own else find(folder, name)
+            for own, name in [(options.clean, "clean"), (options.noise, "noise")]
+        )
         return pairs.mixed_splits(clean, noise, options.seconds, options.mixtures)
 
     def build_model(self) -> nn.Module:
@@ -57,7 +60,7 @@ class NoiseSuppression(Task):
     def score(self, model: Any, batch: Batch) -> Scores:
         (noisy, clean), estimate = batch, model(batch[0])
         count, si_snr = noisy.shape[1], measures.si_snr(estimate, clean).sum()
-        totals = {
+        totals: dict[str, Tensor | float] = {
             "si_snr": si_snr,
             "si_snr_improvement": si_snr - measures.si_snr(noisy, clean).sum(),
             "power_proxy": measures.power_proxy(list(model.blocks)) * count,

@@ -49,7 +49,9 @@ class PennTreebank(Task):
 
     def load(self, folder: Path) -> dict[str, Split]:
         paths = {split: find(folder, name) for split, (name, _) in _FILES.items()}
-        texts = {split: [word for line in lines(path) for word in (*line.split(), "<eos>")] for split, path in paths.items()}
+        texts = {
+            split: [word for line in lines(path) for word in (*line.split(), "<eos>")] for split, path in paths.items()
+        }
         self.labels = sorted(set(texts["train"]))
         numbers = {word: number for number, word in enumerate(self.labels)}
         splits: dict[str, Split] = {}
@@ -57,7 +59,9 @@ class PennTreebank(Task):
             if len(words) < 2:
                 raise RecipeError(f"{paths[split]} has no text")
             if stranger := next((word for word in words if word not in numbers), None):
-                raise RecipeError(f"{paths[split]} has the word {stranger!r}, which {paths['train']} lacks; is that truncated?")
+                raise RecipeError(
+                    f"{paths[split]} has the word {stranger!r}, which {paths['train']} lacks; is that truncated?"
+                )
             tokens, steps = np.array([numbers[word] for word in words]), self.options.steps
             spare = (0, -(len(tokens) - 1) % steps)
             inputs, targets = np.pad(tokens[:-1], spare), np.pad(tokens[1:], spare, constant_values=_PADDING)
@@ -76,7 +80,9 @@ class PennTreebank(Task):
             if isinstance(layer, nn.Linear):
                 nn.init.kaiming_uniform_(layer.weight)
                 layer.register_parameter("bias", None)
-        return sr.Sequential(embedding, nn.Dropout(dropout), *hidden, nn.Dropout(dropout), decoder, engine=config.engine)
+        return sr.Sequential(
+            embedding, nn.Dropout(dropout), *hidden, nn.Dropout(dropout), decoder, engine=config.engine
+        )
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         smoothing = self.config.optim.label_smoothing * model.training

@@ -23,7 +23,9 @@ _SETTLING_STEPS = 11
 class SpikingDigits(Task):
     """Spoken digits in English and German, as spikes from a model of the inner ear."""
 
-    layout = "The folder must hold shd_train.h5 and shd_test.h5. To fetch them: snn-rhythm train shd --data DIR --download"
+    layout = (
+        "The folder must hold shd_train.h5 and shd_test.h5. To fetch them: snn-rhythm train shd --data DIR --download"
+    )
 
     class Options(Section):
         steps: PositiveInt = 1000
@@ -65,5 +67,7 @@ def _read_samples(path: Path) -> list[Sample]:
 def _binned(steps: int, sample: Sample, _: np.random.Generator) -> tuple[np.ndarray, int]:
     times, units, label = sample
     counts = np.zeros((steps, _UNITS), dtype=np.float32)
-    np.add.at(counts, (frames_by_duration((times.astype(np.float64) * _SECOND).round(), steps, _SECOND), units), np.float32(1))
+    np.add.at(
+        counts, (frames_by_duration((times.astype(np.float64) * _SECOND).round(), steps, _SECOND), units), np.float32(1)
+    )
     return counts, label

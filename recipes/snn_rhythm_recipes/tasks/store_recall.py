@@ -64,7 +64,9 @@ class StoreRecall(Task):
         x, first = x[:, sample : sample + 1], next(stage for stage in model.stages() if stage.adapter)
         spikes = sr.Sequential(model[0], first.layer)(x)[:, 0]
         on = first.layer.rhythm.mask(len(x)).view(len(x), -1).expand_as(spikes)  # type: ignore[union-attr,operator]
-        _draw(_Trial(x[:, 0], on, spikes, model(x)[:, 0], targets[sample])).savefig(folder / "store_recall.png", dpi=120)
+        _draw(_Trial(x[:, 0], on, spikes, model(x)[:, 0], targets[sample])).savefig(
+            folder / "store_recall.png", dpi=120
+        )
 
 
 def _per_slot(logits: Tensor) -> Tensor:
@@ -82,7 +84,7 @@ class _Sequences(Split):
         return self.count
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
-        rng = np.random.default_rng([self.stream, rng.integers(2**63)])  # Keeps validation and test apart.
+        rng = np.random.default_rng([self.stream, int(rng.integers(2**63))])  # Keeps validation and test apart.
         active, targets = map(np.stack, zip(*(self._script(rng) for _ in indices), strict=True))
         x = np.zeros((SLOTS, SLOT_STEPS, len(indices), len(GROUPS), GROUP_SIZE), dtype=np.float32)
         sample, slot, group = active.nonzero()
@@ -96,7 +98,11 @@ class _Sequences(Split):
             stores, recalls = commands[::2], commands[1::2]
             if len(stores) == len(recalls) > 0 and (recalls - stores > 1).all():
                 break
-        bits, active, targets = rng.integers(2, size=SLOTS), np.zeros((SLOTS, len(GROUPS)), bool), np.full(SLOTS, _NO_TARGET)
+        bits, active, targets = (
+            rng.integers(2, size=SLOTS),
+            np.zeros((SLOTS, len(GROUPS)), bool),
+            np.full(SLOTS, _NO_TARGET),
+        )
         active[np.arange(SLOTS), bits] = True
         active[recalls] = False
         active[stores, _STORE] = active[recalls, _RECALL] = True
@@ -123,7 +129,9 @@ def _draw(trial: _Trial) -> Figure:
     rhythm.set_ylabel("rhythm (blue: on)")
     recall.plot(trial.logits.softmax(dim=-1)[:, 1], label="P(bit is 1)", linewidth=1)
     asked = (trial.targets != _NO_TARGET).nonzero().flatten()
-    recall.hlines(trial.targets[asked], asked * SLOT_STEPS, (asked + 1) * SLOT_STEPS, "C1", linewidth=5, label="stored bit")
+    recall.hlines(
+        trial.targets[asked], asked * SLOT_STEPS, (asked + 1) * SLOT_STEPS, "C1", linewidth=5, label="stored bit"
+    )
     recall.set(xlabel="step (ms)", ylabel="recall", ylim=(-0.1, 1.1), xlim=(0, len(trial.x)))
     figure.legend(loc="outside lower right", ncols=2, frameon=False)
     return figure

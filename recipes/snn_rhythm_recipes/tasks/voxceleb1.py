@@ -53,7 +53,10 @@ class VoxCeleb(Task):
         config, speakers = self.config, self.config.model.outputs
         assert speakers is not None
         decay = torch.exp(-1 / torch.empty(speakers).uniform_(5, 25))
-        readout = [*models.synapses(config, config.model.widths[-1], speakers), sr.neurons.Integrator(speakers, beta=decay)]
+        readout = [
+            *models.synapses(config, config.model.widths[-1], speakers),
+            sr.neurons.Integrator(speakers, beta=decay),
+        ]
         return models.Classifier(models.hidden_layers(config, _BANDS) + readout, config)
 
 

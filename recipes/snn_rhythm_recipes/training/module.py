@@ -41,9 +41,10 @@ class TaskModule(LightningModule):
 
     @property
     def best_epoch(self) -> int:
-        """Counted from 0; the first of equals."""
+        """Counted from 0; the last of equals."""
         curve = self.validation_curve
-        return curve.index(max(curve) if self.task.higher_is_better else min(curve))
+        best = max(curve) if self.task.higher_is_better else min(curve)
+        return len(curve) - 1 - curve[::-1].index(best)
 
     @property
     def has_met_target(self) -> bool:
@@ -65,9 +66,13 @@ class TaskModule(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         # A NaN weight only silences a spiking neuron, so the loss need not show it.
-        self._require_finite(all(bool(weight.isfinite().all()) for weight in self.parameters()), "a weight became NaN or infinite")
+        self._require_finite(
+            all(bool(weight.isfinite().all()) for weight in self.parameters()), "a weight became NaN or infinite"
+        )
         measures = self.trainer.strategy.broadcast(score(self.task, self.model, self.splits["validation"]))
-        row = {"train_loss": sum(self._losses) / len(self._losses)} | {f"validation_{k}": v for k, v in measures.items()}
+        row = {"train_loss": sum(self._losses) / len(self._losses)} | {
+            f"validation_{k}": v for k, v in measures.items()
+        }
         self.history.append({"epoch": len(self.history) + 1, **row, "seconds": time.perf_counter() - self._began})
         for name, value in row.items():
             self.log(name, value, prog_bar=name in ("train_loss", f"validation_{self.task.metric}"), sync_dist=True)
@@ -97,7 +102,9 @@ class TaskModule(LightningModule):
         if optim.optimizer == "sgd":
             optimizer: torch.optim.Optimizer = torch.optim.SGD(groups, momentum=0.9)
         else:
-            optimizer = (torch.optim.Adam if optim.optimizer == "adam" else torch.optim.AdamW)(groups, fused=self.config.precision != "16-mixed")
+            optimizer = (torch.optim.Adam if optim.optimizer == "adam" else torch.optim.AdamW)(
+                groups, fused=self.config.precision == "32-true"
+            )
         return [optimizer], [{"scheduler": self._scheduler(optimizer), "interval": "step"}]
 
     def _scheduler(self, optimizer: torch.optim.Optimizer) -> lr_scheduler.LRScheduler:
@@ -123,8 +130,12 @@ class TaskModule(LightningModule):
 
     def _require_finite(self, is_finite: bool, problem: str) -> None:
         if not is_finite:
-            kept = f"The last good checkpoint is {self.folder.last_checkpoint}." if self.history else "No epoch was whole."
-            raise DivergedError(f"{problem} in epoch {len(self.history) + 1}. {kept} Try a lower optim.lr, or optim.clip_norm.")
+            kept = (
+                f"The last good checkpoint is {self.folder.last_checkpoint}." if self.history else "No epoch was whole."
+            )
+            raise DivergedError(
+                f"{problem} in epoch {len(self.history) + 1}. {kept} Try a lower optim.lr, or optim.clip_norm."
+            )
 
 
 def _kind(name: str, weight: Tensor) -> str:

@@ -176,4 +176,6 @@ def _finish(module: TaskModule, device: torch.device, quiet: bool) -> None:
     }
     write_json(folder.result_file, result)
     if not quiet:
-        print(f"{task.metric}: " + ", ".join(f"{name} {result[name]:.4f}" for name in names) + f"; saved in {folder.path}")
+        print(
+            f"{task.metric}: " + ", ".join(f"{name} {result[name]:.4f}" for name in names) + f"; saved in {folder.path}"
+        )

@@ -91,7 +91,9 @@ class _Launch:
 
     def run(self, direction: str, *arguments: Any) -> None:
         forms = tuple(
-            LinkForm(link.program, not len(link.tensors.weights), link.emits.pairs < link.visits.pairs, link.dropout > 0)
+            LinkForm(
+                link.program, not len(link.tensors.weights), link.emits.pairs < link.visits.pairs, link.dropout > 0
+            )
             for link in self.links
         )
         sizes = [self.x.shape[2]] * 2

@@ -108,7 +108,9 @@ def store(_: Any, array: Any, tile: Any, row: Any, value: Any) -> Any:
 def splat(_: Any, array: Any, number: Any) -> Any:
     """`number` as a vector like those of `array`."""
     vector = _element(array)
-    return vector(array, number), lambda context, builder, _, args: _widen(context, builder, args[1], number, vector.lanes)
+    return vector(array, number), lambda context, builder, _, args: _widen(
+        context, builder, args[1], number, vector.lanes
+    )
 
 
 @intrinsic
@@ -200,7 +202,9 @@ def _lanewise(arity: int, emit: Callable[..., Any]) -> Any:
         lanes = max(getattr(argument, "lanes", 1) for argument in arguments)
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return emit(builder, *(_widen(context, builder, *pair, lanes) for pair in zip(args, arguments, strict=True)))
+            return emit(
+                builder, *(_widen(context, builder, *pair, lanes) for pair in zip(args, arguments, strict=True))
+            )
 
         return _Vector(lanes)(*arguments), generate
 

@@ -71,7 +71,7 @@ class LinkForm(NamedTuple):
 
     @property
     def regions(self) -> list[str]:
-        """The parts of the scratch, each of a row per neuron. In the backward pass the first three kinds hold gradients."""
+        """The parts of the scratch, a row per neuron each. Going backward, the first three kinds hold gradients."""
         program = self.program
         counts = {"state": program.new_state, "drive": program.grad_drives, "feedback": program.grad_feedbacks}
         numbered = [f"{kind}{k}" for kind, nodes in counts.items() for k in range(len(nodes))]
@@ -133,6 +133,11 @@ def _block(depth: int, *groups: Iterable[str]) -> str:
     return indent("\n".join(line for group in groups for line in group), "    " * depth)
 
 
+def _product(receivers: str, senders: str, weight: str, bias: str) -> str:
+    """Each side is a region, its neurons' places in it, and their numbers."""
+    return f"product(rows, worker, {receivers}, {senders}, {weight}, {bias})"
+
+
 class _LinkWriter:
     """Yields the lines that one link adds to each part of the kernels."""
 
@@ -141,7 +146,7 @@ class _LinkWriter:
         self.before = "x" if index == 0 else str(index - 1)
         self.variables, self.feedbacks = range(len(self.program.new_state)), range(len(self.program.grad_feedbacks))
         self.products = range(0 if form.direct else len(self.program.grad_drives))
-        self.spike_state = f"state{self.program.spike}_{index}"
+        self.last_spikes = f"state{self.program.spike}_{index}, earlier_{index}, earlier_{index}"
 
     def setup(self) -> Iterator[str]:
         yield f"all_{self.i} = everyone[: params_{self.i}.shape[1]]"
@@ -162,16 +167,17 @@ class _LinkWriter:
     def forward_step(self) -> Iterator[str]:
         i, senders = self.i, f"output_{self.before}, places_{self.before}, emitting_{self.before}"
         for k in self.products:
-            yield f"product(rows, worker, drive{k}_{i}, everyone, now_{i}, {senders}, weights_{i}[{k}], biases_{i}[{k}])"
+            yield _product(self._currents("drive", k), senders, f"weights_{i}[{k}]", f"biases_{i}[{k}]")
         for k in self.feedbacks:
-            spikes = f"{self.spike_state}, earlier_{i}, earlier_{i}"
-            yield f"product(rows, worker, feedback{k}_{i}, everyone, now_{i}, {spikes}, feedback_weights_{i}[{k}], zeros)"
+            yield _product(self._currents("feedback", k), self.last_spikes, f"feedback_weights_{i}[{k}]", "zeros")
         stores = [(f"store({self._row('state', k)}, {{}})", node) for k, node in enumerate(self.program.new_state)]
         stores.append((self._store_output(), self.program.output))
         stores += [
             (f"if len(tape_{i}): stream({self._tape_row(k)}, {{}})", node) for k, node in enumerate(self.program.taped)
         ]
-        yield from self._visits(f"range(len(now_{i}))", self.program.statements(stores, self._loads(), _OPERATIONS, f"v{i}_"))
+        yield from self._visits(
+            f"range(len(now_{i}))", self.program.statements(stores, self._loads(), _OPERATIONS, f"v{i}_")
+        )
 
     def forward_end(self) -> Iterator[str]:
         yield from self._scatter_state("last_state")
@@ -215,10 +221,9 @@ class _LinkWriter:
         senders = f"grad_output_{self.before}, places_{self.before}, emitting_{self.before}"
         for k in self.products:
             condition, bias = "if len(grad_x): " * (i == 0), "adding" if k else "zeros"
-            yield f"{condition}product(rows, worker, {senders}, drive{k}_{i}, everyone, now_{i}, weights_{i}[{k}], {bias})"
+            yield condition + _product(senders, self._currents("drive", k), f"weights_{i}[{k}]", bias)
         for k in self.feedbacks:
-            spikes = f"{self.spike_state}, earlier_{i}, earlier_{i}"
-            yield f"product(rows, worker, {spikes}, feedback{k}_{i}, everyone, now_{i}, feedback_weights_{i}[{k}], adding)"
+            yield _product(self.last_spikes, self._currents("feedback", k), f"feedback_weights_{i}[{k}]", "adding")
 
     def weight_gradients(self) -> Iterator[str]:
         i, senders = self.i, f"output_{self.before}, places_{self.before}, emitting_{self.before}"
@@ -257,6 +262,9 @@ class _LinkWriter:
             "flag": f"(flags_{self.i}[pair] >> {{}}) & 1".format,
             **{kind: functools.partial(self._load, kind) for kind in ("drive", "feedback", "state")},
         }
+
+    def _currents(self, kind: str, k: int) -> str:
+        return f"{kind}{k}_{self.i}, everyone, now_{self.i}"
 
     def _load(self, kind: str, k: int) -> str:
         return f"load({self._row(kind, k)})"

@@ -80,7 +80,9 @@ def _scan_gradient(link: Link, tape: Tensor, grad: Tensor, grad_last: Tensor | N
     if program is PASS_THROUGH:
         return grad[None], zeros
     state = (zeros.state if grad_last is None else grad_last).mT.clone(memory_format=torch.contiguous_format)
-    drives, feedbacks = (grad.new_empty(len(nodes), *grad.shape) for nodes in (program.grad_drives, program.grad_feedbacks))
+    drives, feedbacks = (
+        grad.new_empty(len(nodes), *grad.shape) for nodes in (program.grad_drives, program.grad_feedbacks)
+    )
     spikes = torch.empty_like(grad) if len(feedbacks) else grad
     params = grad.new_zeros(cdiv(grad.shape[1], _lanes(program)), len(program.learned), visits.size)
     weights = link.tensors.feedback_weights.mT.contiguous()
@@ -111,7 +113,9 @@ def _scan(direction: str, link: Link, keep_tape: bool, weights: Tensor, state: T
     )
 
 
-def _product(out: Tensor, receivers: Schedule, values: Tensor, senders: Schedule, weight: Tensor, bias: Tensor) -> Tensor:
+def _product(
+    out: Tensor, receivers: Schedule, values: Tensor, senders: Schedule, weight: Tensor, bias: Tensor
+) -> Tensor:
     batch = out.shape[1]
     grid = receivers.steps, cdiv(receivers.widest, _ROWS), cdiv(batch, _LANES)
     arrays = out, receivers.starts, receivers.neuron, values, senders.starts, senders.neuron, weight, bias
@@ -119,7 +123,9 @@ def _product(out: Tensor, receivers: Schedule, values: Tensor, senders: Schedule
     return out
 
 
-def _weight_gradient(total: Tensor, grad: Tensor, receivers: Schedule, values: Tensor, senders: Schedule, delay: int) -> None:
+def _weight_gradient(
+    total: Tensor, grad: Tensor, receivers: Schedule, values: Tensor, senders: Schedule, delay: int
+) -> None:
     grid = receivers.steps - delay, cdiv(receivers.widest, _ROWS), cdiv(senders.widest, _ROWS)
     arrays = total, grad, receivers.starts, receivers.neuron, values, senders.starts, senders.neuron
     launch(products.weight_gradient, grid, *arrays, senders.size, grad.shape[1], DELAY=delay, ROWS=_ROWS, LANES=_LANES)

@@ -3,10 +3,12 @@
 Everything is float32, with IEEE products: TF32 would move spikes across their thresholds.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = tl.tensor
+Pointer: TypeAlias = tl.tensor
 
 
 @triton.jit
@@ -96,8 +98,12 @@ def weight_gradient(
             samples = start + tl.arange(0, LANES)
             real = samples < batch
             g = tl.load(grad + rows[:, None] * batch + samples[None, :], receiving[:, None] & real[None, :], other=0.0)
-            x = tl.load(values + columns[None, :] * batch + samples[:, None], sending[None, :] & real[:, None], other=0.0)
+            x = tl.load(
+                values + columns[None, :] * batch + samples[:, None], sending[None, :] & real[:, None], other=0.0
+            )
             block += tl.dot(g, x, input_precision="ieee")
         i = tl.load(receivers + rows, receiving, other=0).to(tl.int64)
         j = tl.load(senders + columns, sending, other=0)
-        tl.atomic_add(total + i[:, None] * fan_in + j[None, :], block, receiving[:, None] & sending[None, :], sem="relaxed")
+        tl.atomic_add(
+            total + i[:, None] * fan_in + j[None, :], block, receiving[:, None] & sending[None, :], sem="relaxed"
+        )

@@ -15,7 +15,9 @@ from snn_rhythm.engines.tracing.program import Program
 
 _OPERATIONS = {
     **{op: f"{{}} {sign} {{}}" for op, sign in {"add": "+", "sub": "-", "mul": "*", "div": "/"}.items()},
-    **{op: f"({{}} {sign} {{}}).to(tl.float32)" for op, sign in {"gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items()},
+    **{
+        op: f"({{}} {sign} {{}}).to(tl.float32)" for op, sign in {"gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items()
+    },
     **{op: f"tl.{op}({{}})" for op in ("exp", "log", "sqrt")},
     "neg": "-{}",
     "absolute": "tl.abs({})",
@@ -79,17 +81,23 @@ def kernels(program: Program) -> ModuleType:
         replies = [_product(k, f"feedbacks + {k} * per_pair", "neuron, first, end", by_neuron=False) for k in feedbacks]
         reply = _store("state", program.spike).format(" + ".join([_load("state", program.spike), *replies]))
         now, earlier = ("neuron", "first", "end"), ("earlier", "earlier_first", "earlier_end")
-        bodies = [_BOUNDS, _for_pairs(*now, hear), _for_pairs(*now, forward)], [
-            _BOUNDS,
-            _for_pairs(*now, backward),
-            _for_pairs(*earlier, [reply]),
-        ]
+        bodies = (
+            [_BOUNDS, _for_pairs(*now, hear), _for_pairs(*now, forward)],
+            [
+                _BOUNDS,
+                _for_pairs(*now, backward),
+                _for_pairs(*earlier, [reply]),
+            ],
+        )
     else:
         bodies = [_OWN_VISIT.format("\n".join(forward))], [_OWN_VISIT.format("\n".join(backward))]
     source = _HEADER
     source += _KERNEL.format(name="forward", arrays="output", round="round", body=_block(2, bodies[0]))
     source += _KERNEL.format(
-        name="backward", arrays="grad_output, spikes, grad_params", round="rounds - 1 - round", body=_block(2, bodies[1])
+        name="backward",
+        arrays="grad_output, spikes, grad_params",
+        round="rounds - 1 - round",
+        body=_block(2, bodies[1]),
     )
     return kernel_cache.load(source, (products,))
 
@@ -109,7 +117,10 @@ def _backward_visit(program: Program) -> list[str]:
         *(_store("drives", k) for k in range(len(program.grad_drives))),
         *(_store("feedbacks", k) for k in range(len(program.grad_feedbacks))),
         *(_store("state", k) for k in range(len(program.new_state))),
-        *(f"tl.store({at}, tl.load({at}, live, other=0.0) + tl.sum(tl.where(present, {{}}, 0.0), 1), live)" for at in sums),
+        *(
+            f"tl.store({at}, tl.load({at}, live, other=0.0) + tl.sum(tl.where(present, {{}}, 0.0), 1), live)"
+            for at in sums
+        ),
     ]
     stores = list(zip(targets, program.gradients, strict=True))
     if program.spike is not None:
@@ -128,7 +139,9 @@ _LOADS: dict[str, Callable[[int], str]] = {
 
 
 def _address(array: str, part: int | None) -> str:
-    return f"{array} + {part} * per_neuron + at_neuron" if array == "state" else f"{array} + {part} * per_pair + at_pair"
+    return (
+        f"{array} + {part} * per_neuron + at_neuron" if array == "state" else f"{array} + {part} * per_pair + at_pair"
+    )
 
 
 def _load(array: str, part: int | None) -> str:

@@ -68,10 +68,7 @@ def decay_of(node: Node, variable: str) -> Node | None:
 
 
 def _is_shared(node: Node) -> bool:
-    return all(
-        part.op in _ARITHMETIC or part.op == "const" or part.kind == "param"
-        for part in ancestors([node])
-    )
+    return all(part.op in _ARITHMETIC or part.op == "const" or part.kind == "param" for part in ancestors([node]))
 
 
 def evaluate(node: Node, params: Sequence[Tensor]) -> Tensor | float:

@@ -1,0 +1,40 @@
+import sys
+
+import platformdirs
+import pytest
+import synthetic
+
+from snn_rhythm_recipes.__main__ import main
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process, and returns what it printed. A failure raises SystemExit with its message."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["snn-rhythm", *map(str, words)])
+        try:
+            main()
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    def make(task):
+        folder = tmp_path / "data"
+        folder.mkdir(exist_ok=True)
+        synthetic.MAKERS[task](folder)
+        return folder
+
+    return make

@@ -1,0 +1,120 @@
+"""Small synthetic datasets in the real ones' file formats."""
+
+import gzip
+import struct
+
+import h5py
+import numpy as np
+import soundfile
+from scipy.io import savemat
+
+
+def mnist(folder):
+    rng = np.random.default_rng(0)
+    for part, count in (("train", 48), ("t10k", 8)):
+        pixels, labels = rng.integers(256, size=count * 784, dtype=np.uint8), np.arange(count, dtype=np.uint8) % 10
+        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">4I", 0x803, count, 28, 28) + pixels.tobytes())
+        )
+        (folder / f"{part}-labels-idx1-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">2I", 0x801, count) + labels.tobytes())
+        )
+
+
+def shd(folder, classes=4, count=40):
+    """Each class fires in a band of units of its own."""
+    rng = np.random.default_rng(0)
+    for part in ("train", "test"):
+        with h5py.File(folder / f"shd_{part}.h5", "w") as file:
+            times = file.create_dataset("spikes/times", (count,), h5py.vlen_dtype(np.float16))
+            units = file.create_dataset("spikes/units", (count,), h5py.vlen_dtype(np.uint16))
+            file["labels"] = labels = (np.arange(count) % classes).astype(np.uint16)
+            file["extra/keys"], file["extra/speaker"] = [b"digit"] * 20, np.zeros(count, np.uint16)
+            for index, label in enumerate(labels):
+                spikes = rng.integers(2000, 3000)
+                times[index] = np.sort(rng.uniform(0.1, 0.9, spikes)).astype(np.float16)
+                units[index] = (rng.integers(100, size=spikes) + 100 * label).astype(np.uint16)
+
+
+def ecg(folder):
+    rng = np.random.default_rng(0)
+    for part in ("train", "test"):
+        y = np.eye(7, 6, dtype=np.uint8)[rng.integers(7, size=(20, 50))]
+        savemat(folder / f"QTDB_{part}.mat", {"x": rng.integers(2, size=(20, 50, 4), dtype=np.int16), "y": y})
+
+
+def ptb(folder):
+    for part in ("train", "valid", "test"):
+        (folder / f"ptb.{part}.txt").write_text(" the cat sat \n on the mat \n" * 60)
+
+
+def aedat(path, t, polarity, y, x):
+    """AEDAT 3.1, in packets of 100 events."""
+    words = np.stack([x << 17 | y << 2 | polarity << 1 | 1, t], axis=1).astype("<u4")
+    packets = [words[first : first + 100] for first in range(0, len(words), 100)]
+    body = b"".join(
+        struct.pack("<hhiiiiii", 1, 1, 8, 4, 0, *[len(packet)] * 3) + packet.tobytes() for packet in packets
+    )
+    path.write_bytes(b"#!AER-DAT3.1\r\n#Format: RAW\r\n#!END-HEADER\r\n" + body)
+
+
+def dvs_gesture(folder):
+    rng = np.random.default_rng(0)
+    for part, users in (("train", (1, 2, 21)), ("test", (24,))):
+        (folder / f"trials_to_{part}.txt").write_text("".join(f"user{user:02}_led.aedat\n" for user in users))
+        for user in users:
+            aedat(
+                folder / f"user{user:02}_led.aedat",
+                np.arange(4000) * 1000,
+                *(rng.integers(n, size=4000) for n in (2, 128, 128)),
+            )
+            rows = "".join(f"{k + 1},{k * 10**6},{k * 10**6 + 500_000}\n" for k in range(4))
+            (folder / f"user{user:02}_led_labels.csv").write_text("class,startTime_usec,endTime_usec\n" + rows)
+
+
+def tone(pitch, seconds=1.0, rate=16_000):
+    t = np.arange(round(seconds * rate)) / rate
+    return (0.3 * np.sin(2 * np.pi * pitch * t) * np.sin(np.pi * t / seconds) ** 2).astype(np.float32)
+
+
+def write_audio(path, audio, rate=16_000, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, audio, rate, **options)
+    return path
+
+
+def hiss(seconds=3):
+    return np.random.default_rng(0).normal(0, 0.05, round(16_000 * seconds)).astype(np.float32)
+
+
+def gsc(folder):
+    words = ["yes", "no", "bed"]
+    for index, word in enumerate(words):
+        for speaker in range(5):
+            write_audio(folder / word / f"s{speaker}_nohash_0.wav", tone(300 * (index + 1), 1 - speaker / 10))
+    write_audio(folder / "_background_noise_/hiss.wav", hiss())
+    for speaker, name in enumerate(["validation", "testing"]):
+        (folder / f"{name}_list.txt").write_text("".join(f"{word}/s{speaker}_nohash_0.wav\n" for word in words))
+
+
+def voxceleb1(folder):
+    rows = [(split, f"id{speaker}/video/{take}.wav") for speaker in range(3) for take, split in enumerate("111123")]
+    for index, (_, name) in enumerate(rows):
+        write_audio(folder / "wav" / name, tone(200 + 300 * int(name[2]), 0.6 + index / 10))
+    (folder / "iden_split.txt").write_text("".join(f"{split} {name}\n" for split, name in rows))
+
+
+def ndns(folder):
+    for part in ("training_set", "validation_set", "test_set_1"):
+        for number in range(8 if part == "training_set" else 2):
+            speech = tone(300 + 50 * number, 0.5)
+            write_audio(folder / part / f"clean/clean_fileid_{number}.wav", speech)
+            write_audio(folder / part / f"noisy/book_{9 - number}_snr5_fileid_{number}.wav", speech + hiss(0.5))
+
+
+MAKERS = {
+    **{maker.__name__.replace("_", "-"): maker for maker in (shd, ecg, ptb, dvs_gesture, gsc, voxceleb1, ndns)},
+    "smnist": mnist,
+    "psmnist": mnist,
+    "store-recall": lambda folder: None,
+}
