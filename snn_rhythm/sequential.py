@@ -84,6 +84,13 @@ class Sequential(nn.Sequential):
             return Sequential(OrderedDict(list(self._modules.items())[index]), engine=self.engine)
         return super().__getitem__(index)
 
+    def __add__(self, other: nn.Sequential) -> "Sequential":
+        # PyTorch's gives its own class, which would take time for the batch.
+        return Sequential(*super().__add__(other), engine=self.engine)
+
+    def __mul__(self, times: int) -> "Sequential":
+        return Sequential(*super().__mul__(times), engine=self.engine)
+
     def extra_repr(self) -> str:
         return f"engine={self.engine!r}"
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from snn_rhythm.adapter import Role
 from snn_rhythm.analysis.instrument import Step, instrumented
+from snn_rhythm.functional import routed_linear
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,9 @@ class _Products(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is routed_linear:
+            x, weight, route, branches = args
+            return [self._product(F.linear, x, weight * (route == branch)) for branch in range(branches)]
         if func is torch.lstm_cell:
             return self._lstm_cell(*args)
         if func in (F.linear, F.conv1d, F.conv2d, F.conv3d):

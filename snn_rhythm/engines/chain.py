@@ -39,6 +39,9 @@ class Link(NamedTuple):
     """The pairs whose output may be non-zero: `visits`, or some of them if `visits` is dense."""
     tensors: LinkTensors
     dropout: float = 0.0
+    route: Tensor | None = None
+    """uint8 [size, senders]. With it there is one weight matrix, and this names the drive of each synapse."""
+    feedback_route: Tensor | None = None
 
 
 class Backend(Protocol):
@@ -60,6 +63,9 @@ class Backend(Protocol):
         need_state: bool,
     ) -> tuple[Tensor | None, list[LinkTensors]]:
         """The gradients of the input and of each link's tensors. Those of `params` cover the learned rows only."""
+
+    def takes_routes(self, branches: int) -> bool:
+        """Whether a `routed_linear` is to come as one matrix and its route, or as a masked matrix per branch."""
 
     def prefers_blas(self, duty: float, batch: int) -> bool:
         """Whether a large product with one dense side, the other being on at `duty`, is better left to PyTorch."""

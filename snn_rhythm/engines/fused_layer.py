@@ -10,7 +10,7 @@ from snn_rhythm.engines.chain import Backend, Link, LinkTensors
 from snn_rhythm.engines.schedule import Waves, dense_schedule, gated_schedule
 from snn_rhythm.engines.stage import Stage
 from snn_rhythm.engines.tracing.pause import after_pause, geometric
-from snn_rhythm.engines.tracing.probe import Probe
+from snn_rhythm.engines.tracing.probe import Probe, Product
 from snn_rhythm.engines.tracing.program import PASS_THROUGH
 from snn_rhythm.engines.tracing.trace import Gating, trace
 
@@ -45,16 +45,17 @@ class FusedLayer:
         for name, decay in self.trace.decays(params).items():
             power, total = self._pause_factors[name] = geometric(decay, self.visits.pauses - 1)
             params += [power[0], total[0], power[1], total[1]]
-        weights = [each.weight for each in probe.projections] if linear is None else [linear.weight]
+        weights, route = self._weights(probe.projections) if linear is None else ([linear.weight], None)
+        feedback_weights, feedback_route = self._weights(probe.feedbacks)
         has_bias = linear is not None and linear.bias is not None
         tensors = LinkTensors(
             _stack(params, blank, size),
             _stack([value.flatten(1) for value in state.values()], blank),
             _stack(weights, blank, size, size),
             linear.bias[None] if has_bias else blank.new_zeros(len(weights), size),
-            _stack([each.weight for each in probe.feedbacks], blank, size, size),
+            _stack(feedback_weights, blank, size, size),
         )
-        return Link(self.trace.program, self.visits, self._emits, tensors)
+        return Link(self.trace.program, self.visits, self._emits, tensors, route=route, feedback_route=feedback_route)
 
     def final_state(self, last: Tensor) -> State:
         """The kernel leaves each neuron at its last visit, [variables, B, size]; bring it to the end of the chunk."""
@@ -72,6 +73,19 @@ class FusedLayer:
 
         with torch.autocast(last.device.type, enabled=False):
             return after_pause(step, state, self._probe.roles, (self.visits.pauses[2] > 0).view(self.features), factors)
+
+    def _weights(self, products: list[Product]) -> tuple[list[Tensor], Tensor | None]:
+        """A matrix per product; or, if all are branches of one `routed_linear`, its matrix and route."""
+        route = products[0].route if products else None
+        is_one_call = all(each.route is route and each.branch == index for index, each in enumerate(products))
+        if route is not None and is_one_call and self.backend.takes_routes(len(products)):
+            # The kernels use the route as an address, unchecked.
+            if route.shape != products[0].weight.shape or route.min() < 0 or route.max() >= len(products):
+                raise ValueError(
+                    f"layer {self.stage.name} needs a branch from 0 to {len(products) - 1} for each weight"
+                )
+            return [products[0].weight], route.to(torch.uint8).contiguous()
+        return [each.masked_weight for each in products], None
 
     def _per_neuron(self, param: Tensor) -> Tensor:
         """[size], in float32 on the layer's device."""

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from snn_rhythm.adapter import Role, State
+from snn_rhythm.functional import routed_linear
 from snn_rhythm.neurons.base import SPIKING_ROLES, Neuron
 from snn_rhythm.surrogates import MultiGaussian
 
@@ -58,13 +58,15 @@ class DHLIF(Neuron):
         self.register_buffer("branch_of", torch.rand(size, sources).argsort(dim=1) % branches)
 
     def dynamics(self, x: Tensor, state: State) -> State:
-        dendrites = {}
-        for index, (beta, bias) in enumerate(zip(self.branch_logit.sigmoid(), self.bias, strict=True)):
-            weight = self.weight * (self.branch_of == index)
-            current = F.linear(x, weight[:, : self.in_features], bias)
-            if self.is_recurrent:
-                current = current + F.linear(state["spk"], weight[:, self.in_features :])
-            dendrites[f"branch{index}"] = beta * state[f"branch{index}"] + (1 - beta) * current
+        inward, back = slice(self.in_features), slice(self.in_features, None)
+        currents = routed_linear(x, self.weight[:, inward], self.branch_of[:, inward], self.branches)
+        if self.is_recurrent:
+            feedback = routed_linear(state["spk"], self.weight[:, back], self.branch_of[:, back], self.branches)
+            currents = [a + b for a, b in zip(currents, feedback, strict=True)]
+        dendrites = {
+            f"branch{index}": beta * state[f"branch{index}"] + (1 - beta) * (currents[index] + self.bias[index])
+            for index, beta in enumerate(self.branch_logit.sigmoid())
+        }
         alpha = self.soma_logit.sigmoid()
         mem = alpha * state["mem"] + (1 - alpha) * sum(dendrites.values()) - self.threshold * self.pending_reset(state)
         return self.fire(mem, self.threshold) | dendrites

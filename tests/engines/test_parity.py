@@ -16,7 +16,7 @@ from torch import nn
 
 import snn_rhythm as sr
 from snn_rhythm.engines import fused
-from snn_rhythm.neurons import ALIF, AdLIF, Integrator
+from snn_rhythm.neurons import ALIF, DHLIF, AdLIF, Integrator
 from snn_rhythm.testing import check_engines_agree
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -130,6 +130,13 @@ def test_equation_5_and_the_papers_stack(device):
         *(nn.Linear(5, 4), Integrator(4)),
     )
     check_from_a_carried_state(net.to(device), noise(20, 3, 3).to(device), 3)
+
+
+@pytest.mark.parametrize("branches", [2, 3])
+def test_dendrites_behind_a_gated_layer(device, branches):
+    dendritic = DHLIF(11, 19, branches=branches, recurrent=True, threshold=0.05)
+    net = sr.Sequential(sr.gate(leaky(11), rhythm()), sr.gate(dendritic, rhythm(1)), nn.Linear(19, 2))
+    check_from_a_carried_state(net.to(device), noise(12, 3, 11).to(device), 3)
 
 
 def test_membranes_as_output_and_irregular_pauses(device):

@@ -180,7 +180,8 @@ def test_a_block_with_neurons_inside_is_reset_and_carried(engine):
 
 def test_nesting_slicing_and_compiling():
     net = network("fused")
-    assert net[:2].engine == "fused"
+    assert net[:2].engine == (net[1:2] * 2).engine == "fused"
+    torch.testing.assert_close((net[:1] + net[1:])(inputs()), net(inputs()))
     torch.testing.assert_close(sr.Sequential(nn.Sequential(net[0]), net[1:])(inputs()), net(inputs()))
     torch.testing.assert_close(torch.compile(net, backend="eager")(inputs()), net(inputs()))
 

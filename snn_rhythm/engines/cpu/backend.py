@@ -10,11 +10,17 @@ from torch import Tensor
 
 from snn_rhythm.engines.chain import Link, LinkTensors
 from snn_rhythm.engines.cpu import threads
+from snn_rhythm.engines.cpu.link_source import LinkForm
 from snn_rhythm.engines.cpu.memory import empty
 from snn_rhythm.engines.cpu.simd import REGISTER, WIDEST, vector_dtype
-from snn_rhythm.engines.cpu.source import LinkForm, kernels
+from snn_rhythm.engines.cpu.source import kernels
 
 _ABSENT = np.empty((0, 0, 0), dtype=np.float32)
+
+
+def takes_routes(branches: int) -> bool:
+    # A routed synapse costs about as much as two masked ones.
+    return 2 < branches <= 256
 
 
 def prefers_blas(duty: float, batch: int) -> bool:
@@ -34,7 +40,7 @@ def forward(
         if link.dropout:
             torch.ge(keep.uniform_(), link.dropout, out=keep).div_(1 - link.dropout or 1)
         last_state = empty(*tensors.state.shape).numpy() if keep_state else _ABSENT
-        weights = tensors.weights.numpy(), tensors.biases.numpy(), tensors.feedback_weights.numpy()
+        weights = tensors.weights.numpy(), tensors.feedback_weights.numpy(), tensors.biases.numpy()
         arguments += [*_link_arguments(link, taped, keep), *weights, last_state]
         states += [torch.from_numpy(last_state)] * keep_state
         tape += [taped, keep]
@@ -90,20 +96,22 @@ class _Launch:
         return empty(self.workers, *shape).zero_()
 
     def run(self, direction: str, *arguments: Any) -> None:
-        forms = tuple(
-            LinkForm(
-                link.program, not len(link.tensors.weights), link.emits.pairs < link.visits.pairs, link.dropout > 0
-            )
-            for link in self.links
-        )
+        forms = tuple(map(_form, self.links))
         sizes = [self.x.shape[2]] * 2
         sizes += [link.visits.size for link, form in zip(self.links, forms, strict=True) for _ in form.regions]
-        # One spare row each keeps regions whose size is a power of two out of the same cache sets.
+        # One spare row each, which `link_source` counts on, keeps wide regions out of the same cache sets.
         regions = np.array([0, *itertools.accumulate(size + 1 for size in sizes)])
         scratch = empty(self.workers, regions[-1], self.lanes)
         everyone, zeros = np.arange(max(sizes), dtype=np.uint32), np.zeros(max(sizes), dtype=np.float32)
         shared = _vectors(scratch), scratch.numpy(), regions, everyone, zeros, self.x.numpy()
         threads.run(getattr(kernels(forms), direction), self.workers, self.tiles, *shared, *arguments)
+
+
+def _form(link: Link) -> LinkForm:
+    routed = link.route is not None, link.feedback_route is not None
+    return LinkForm(
+        link.program, len(link.tensors.weights), link.emits.pairs < link.visits.pairs, link.dropout > 0, *routed
+    )
 
 
 def _lanes_for(batch: int) -> int:
@@ -115,12 +123,13 @@ def _lanes_for(batch: int) -> int:
 
 
 def _link_arguments(link: Link, taped: Tensor, keep: Tensor) -> list[np.ndarray]:
-    """`LINK_ARGUMENTS`, and `keep`. Unsigned indices spare Numba its check for negative ones."""
+    """A link's arguments up to its weights. Unsigned indices spare Numba its check for negative ones."""
     visits, emits = link.visits, link.emits
     return [
         *(visits.starts.numpy(), visits.neuron.numpy().view(np.uint32)),
         *(emits.starts.numpy(), emits.neuron.numpy().view(np.uint32)),
         visits.flags.numpy(),
+        *map(_optional, (link.route, link.feedback_route)),
         np.array([node.label for node in link.program.constants], dtype=np.float32),
         *(link.tensors.params.numpy(), link.tensors.state.numpy(), _vectors(taped), _vectors(keep)),
     ]

@@ -32,11 +32,6 @@ def empty(*shape: int) -> Tensor:
     return torch.from_numpy(view)
 
 
-def release() -> None:
-    """Give all idle buffers back to the system."""
-    _idle.clear()
-
-
 def _take(count: int) -> np.ndarray:
     needed = count + _ALIGNMENT
     idle = sorted(_idle.copy().values(), key=len)

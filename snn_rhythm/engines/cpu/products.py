@@ -6,7 +6,7 @@ for the neuron `neurons[k]`. Neurons are taken four at a time; past the end the 
 
 from numpy import ndarray as Array
 
-from snn_rhythm.engines.cpu.simd import accumulate, dots, fma, kernel, lane, load, register_sums, splat, store
+from snn_rhythm.engines.cpu.simd import accumulate, dots, fma, inlined, kernel, lane, load, register_sums, splat, store
 
 
 @kernel
@@ -51,21 +51,33 @@ def weight_gradient(
     last_row, last_column = len(receivers) - 1, len(senders) - 1
     for r0 in range(0, len(receivers), 4):
         r1, r2, r3 = min(r0 + 1, last_row), min(r0 + 2, last_row), min(r0 + 3, last_row)
-        targets = receivers[r0], receivers[r1], receivers[r2], receivers[r3]
         g0, g1 = load(rows, worker, grad + r0), load(rows, worker, grad + r1)
         g2, g3 = load(rows, worker, grad + r2), load(rows, worker, grad + r3)
         for c0 in range(0, len(senders), 4):
             c1, c2, c3 = min(c0 + 1, last_column), min(c0 + 2, last_column), min(c0 + 3, last_column)
-            sources = senders[c0], senders[c1], senders[c2], senders[c3]
             x0, x1 = load(rows, worker, first + places[c0]), load(rows, worker, first + places[c1])
             x2, x3 = load(rows, worker, first + places[c2]), load(rows, worker, first + places[c3])
             sums = register_sums(
                 dots(x0, g0, g1, g2, g3), dots(x1, g0, g1, g2, g3), dots(x2, g0, g1, g2, g3), dots(x3, g0, g1, g2, g3)
             )
-            for c in range(4):
-                for r in range(4):
-                    if r0 + r <= last_row and c0 + c <= last_column:
-                        total[targets[r], sources[c]] += lane(sums, 4 * c + r)
+            add_block(total, receivers[r0:], senders[c0:], sums)
+
+
+@inlined
+def add_block(total: Array, receivers: Array, senders: Array, sums: object) -> None:
+    """Adds sixteen sums, sender by sender, to the entries of the first four receivers and senders that there are."""
+    if len(receivers) >= 4 and len(senders) >= 4:
+        i, j = (
+            (receivers[0], receivers[1], receivers[2], receivers[3]),
+            (senders[0], senders[1], senders[2], senders[3]),
+        )
+        for c in range(4):
+            for r in range(4):
+                total[i[r], j[c]] += lane(sums, 4 * c + r)
+        return
+    for c in range(min(4, len(senders))):
+        for r in range(min(4, len(receivers))):
+            total[receivers[r], senders[c]] += lane(sums, 4 * c + r)
 
 
 @kernel

@@ -32,6 +32,10 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+"""For helpers that take or return vectors, which then stay in registers."""
+
+
 @functools.cache
 def vector_dtype(lanes: int) -> np.dtype:
     return np.dtype([("lanes", np.float32, lanes)])

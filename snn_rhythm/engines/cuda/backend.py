@@ -19,6 +19,10 @@ _ROWS, _LANES = 32, 64
 _RECURRENT_LANES = 16
 
 
+def takes_routes(branches: int) -> bool:
+    return False
+
+
 def prefers_blas(duty: float, batch: int) -> bool:
     return duty > 0.25
 

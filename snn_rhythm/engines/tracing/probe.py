@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from snn_rhythm.adapter import Gated, Phase, Role, State, features_of
 from snn_rhythm.engines.stage import Stage
 from snn_rhythm.errors import NotFusableError
+from snn_rhythm.functional import routed_linear
 
 _RANDOM = re.compile("rand|dropout|bernoulli|poisson|multinomial|^(normal|uniform|exponential)_?$")
 _INPUT = "(input)"
@@ -29,6 +30,13 @@ class Product(NamedTuple):
 
     source: str
     weight: Tensor
+    route: Tensor | None = None
+    branch: int = 0
+    """Of a `routed_linear`, each branch is a product of its own."""
+
+    @property
+    def masked_weight(self) -> Tensor:
+        return self.weight if self.route is None else self.weight * (self.route == self.branch)
 
 
 class StandIns(NamedTuple):
@@ -184,6 +192,8 @@ class _Splitter(_CallLog):
         return result
 
     def tracked(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is routed_linear:
+            return [self._product(*args[:2], route=args[2], branch=branch) for branch in range(args[3])]
         if func is F.linear:
             return self._product(*args, **kwargs)
         self.calls.append((func, self.describe(args), tuple(kwargs), self.describe([*kwargs.values()])))
@@ -200,7 +210,7 @@ class _Splitter(_CallLog):
         stand_in = self.stand_ins.params[self._slot(value)]
         return stand_in != 0 if value.dtype == torch.bool else stand_in
 
-    def _product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, **routing: Any) -> Tensor:
         source, shape = self._sources.get(id(input)), self.probe.shape
         if source is None or (source != _INPUT and self.probe.roles[source] is not Role.SPIKE):
             raise NotFusableError("its step mixes neurons through something other than its input and its last spikes")
@@ -209,7 +219,7 @@ class _Splitter(_CallLog):
         if input.shape[1] != weight.shape[1]:
             raise ValueError(f"layer {self.probe.stage.name} takes {weight.shape[1]} features, got {input.shape[1]}")
         products = self.projections if source == _INPUT else self.feedbacks
-        products.append(Product(source, weight))
+        products.append(Product(source, weight, **routing))
         self.calls.append((F.linear, source))
         if self.stand_ins is None:
             current = input.new_ones(shape).requires_grad_()
