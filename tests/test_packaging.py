@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import pytest
+
+EXTRAS = ["norse", "lightning", "typer", "pydantic", "tonic", "matplotlib", "optuna", "librosa", "soundfile"]
+
+
+def python(script, without=()):
+    hide = f"import sys; sys.modules.update(dict.fromkeys({list(without)}))\n"
+    return subprocess.run([sys.executable, "-W", "error", "-c", hide + script], capture_output=True, text=True)
+
+
+def test_importing_is_light_and_silent():
+    result = python("import snn_rhythm; print(*{'numba', 'triton', 'norse', 'lightning'} & set(sys.modules))")
+    assert (result.returncode, result.stdout.strip(), result.stderr) == (0, "", "")
+
+
+def test_help_needs_no_pytorch():
+    result = python("from snn_rhythm_recipes.__main__ import main; sys.argv[1:] = ['--help']; main()", ["torch"])
+    assert result.returncode == 0, result.stderr
+    assert "train" in result.stdout
+
+
+def test_the_core_needs_no_extra():
+    script = """
+import snntorch as snn, torch, snn_rhythm as sr, snn_rhythm.analysis
+net = sr.Sequential(sr.gate(snn.Leaky(0.9), sr.Rhythm.from_steps(2, 1)), engine="fused")
+print(net(torch.full((4, 1, 1), 3.0)).flatten().tolist())
+"""
+    result = python(script, EXTRAS)
+    assert result.stdout == "[1.0, 0.0, 1.0, 0.0]\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    "script", ["from snn_rhythm_recipes.__main__ import main; main()", "from snn_rhythm_recipes import load"]
+)
+def test_a_missing_extra_is_answered_with_its_install_command(script):
+    assert 'pip install "snn-rhythm[recipes]"' in python(script, EXTRAS).stderr
+
+
+def test_the_core_imports_no_host_and_no_recipe(pytestconfig):
+    sources = [path.read_text() for path in (pytestconfig.rootpath / "snn_rhythm").rglob("*.py")]
+    imports = {
+        line.split()[1].split(".")[0]
+        for text in sources
+        for line in text.splitlines()
+        if line.lstrip().startswith(("import ", "from "))
+    }
+    assert "torch" in imports
+    assert not imports & {"snntorch", "norse", "snn_rhythm_adapters", "snn_rhythm_recipes"}
