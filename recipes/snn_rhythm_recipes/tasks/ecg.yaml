@@ -26,8 +26,12 @@ paper:
     dh-srnn: *dendritic
 
 tuned:
-  epochs: 300
+  epochs: 450
   batch_size: 32
   data: {output: integrator}
-  rhythm: {rule: sample, period: [1, 8], layer_periods: null, duty: [0.3, 0.8], phase: 1.0}
-  optim: {optimizer: adamw, lr: 0.02, schedule: one-cycle, clip_norm: 1.0}
+  model:
+    family: dh-srnn
+    widths: [34]
+    dendritic: {branches: 4, soma_logit: [0, 4], branch_logit: [0, 6]}
+  rhythm: {rule: sample, period: [1, 4], layer_periods: null, duty: [0.5, 1], phase: 1.0}
+  optim: {optimizer: adamw, lr: 0.05, schedule: one-cycle, clip_norm: 1.0}

@@ -73,7 +73,8 @@ class PennTreebank(Task):
         config, words, dropout = self.config, self.config.model.outputs, self.options.dropout
         assert words is not None
         embedding, decoder = nn.Embedding(words, self.options.embedding), nn.Linear(config.model.widths[-1], words)
-        nn.init.uniform_(embedding.weight, -0.1, 0.1)
+        # From the authors' ±0.1 the first layer never reaches its threshold, and no gradient gets past the second.
+        nn.init.uniform_(embedding.weight, -1, 1)
         nn.init.uniform_(decoder.weight, -0.1, 0.1)
         hidden = models.hidden_layers(config, self.options.embedding)
         for layer in hidden:

@@ -20,7 +20,8 @@ paper:
     dh-srnn: *dendritic
 
 tuned:
-  epochs: 60
-  model: {leaky: {beta: 0.9}}
-  rhythm: {rule: sample, period: [10, 50], duty: [0.1, 0.1], phase: 1.0}
-  optim: {optimizer: adamw, lr: 0.02, schedule: one-cycle}
+  epochs: 40
+  data: {shifted: 0.4}
+  model: {surrogate: {shape: triangular, width: 1.4}, leaky: {beta: 0.9}}
+  rhythm: {rule: sample, period: [10, 50], duty: 0.1, phase: 1.0}
+  optim: {optimizer: adamw, lr: 0.03, weight_decay: 0.03, label_smoothing: 0.05, schedule: one-cycle}

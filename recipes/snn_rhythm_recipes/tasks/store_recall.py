@@ -59,8 +59,8 @@ class StoreRecall(Task):
     @torch.no_grad()
     def save_figures(self, model: nn.Module, splits: dict[str, Split], folder: Path) -> None:
         assert isinstance(model, sr.Sequential)
-        x, targets = splits["validation"].batch(np.arange(32), np.random.default_rng(0))
-        sample = int((targets != _NO_TARGET).sum(dim=1).argmax())
+        x, targets = splits["validation"].batch(np.arange(128), np.random.default_rng(0))
+        sample = int(((targets == 0).any(dim=1) & (targets == 1).any(dim=1)).int().argmax())  # One with both bits.
         x, first = x[:, sample : sample + 1], next(stage for stage in model.stages() if stage.adapter)
         spikes = sr.Sequential(model[0], first.layer)(x)[:, 0]
         on = first.layer.rhythm.mask(len(x)).view(len(x), -1).expand_as(spikes)  # type: ignore[union-attr,operator]
