@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -76,7 +77,7 @@ def test_every_task_trains_resumes_and_evaluates(task, cli, dataset, monkeypatch
 
 @pytest.mark.parametrize("task", task_names())
 @pytest.mark.parametrize("preset", ["paper", "tuned"])
-def test_every_family_learns_in_every_preset(task, preset, dataset):
+def test_a_gradient_reaches_the_first_layer_of_every_family(task, preset, dataset):
 
     settings = {"data_dir": dataset(task), "preset": preset, "engine": "reference", "batch_size": 2}
     for family in task_class(task).families:
@@ -86,8 +87,9 @@ def test_every_family_learns_in_every_preset(task, preset, dataset):
         if task in ("smnist", "psmnist", "store-recall"):  # A whole sequence would take too long by reference.
             model.order, batch = None, (batch[0][:100], batch[1][..., :1] * 0 if task == "store-recall" else batch[1])
         recipe.loss(model, batch).backward()
-        grads = [weight.grad for weight in model.parameters()]
-        assert all(grad.isfinite().all() for grad in grads) and any(grad.any() for grad in grads), family
+        assert all(weight.grad.isfinite().all() for weight in model.parameters()), family
+        first = next(weight for name, weight in model.named_parameters() if name.endswith("weight"))
+        assert first.grad.any(), f"{family} is silent"
 
 
 @pytest.mark.parametrize("task", task_names())
@@ -264,3 +266,15 @@ def test_useful_operations_by_hand():
     assert measure.useful_operations(cases.Case(duty=1.0, widths=(2, 3, 5), steps=7, batch=11)) == 2 * 77 * (
         2 * 6 + 3 * 15
     )
+
+
+def test_a_run_of_format_1_opens_whole(cli, dataset):
+    """The folder holds a synthetic ECG run of format 1, stopped after the first of its two epochs."""
+    shutil.copytree(Path(__file__).parent / "format_1", "run")
+    stored = torch.load("run/checkpoints/last.ckpt", weights_only=True)["best_weights"]
+    torch.testing.assert_close(recipes.load("run").state_dict(), stored, rtol=0, atol=0)
+    first = history("run")[0]
+    evaluated = json.loads(cli("evaluate", "run", "--data", dataset("ecg")))
+    assert evaluated["validation"] == pytest.approx(float(first["validation_accuracy"]))
+    cli("resume", "run", "--data", "data")
+    assert [history("run")[0], len(history("run"))] == [first, 2]
