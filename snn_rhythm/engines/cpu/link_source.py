@@ -176,7 +176,8 @@ class LinkWriter:
             stores.append((self._store_output(), program.output))
         if program.spike is not None:
             stores.append((f"store(rows, worker, spike_{i} + place, {{}})", program.new_state[program.spike]))
-        loads = self._loads() | {
+        loads: dict[str, Callable[[int], str]] = {
+            **self._loads(),
             "tape": lambda k: f"load({self._tape_row(k)})",
             "grad_state": functools.partial(self._load, "state"),
             "grad_output": lambda _: self._dropped(f"load(rows, worker, grad_output_{i} + place)"),
