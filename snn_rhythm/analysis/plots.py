@@ -36,7 +36,7 @@ def plot_raster(trace: Trace, sample: int = 0, ax: "Axes | None" = None) -> "Axe
     """One sample's spikes, over shaded off-steps."""
     ax, steps = _axes(ax), len(trace.on)
     _shade(ax, trace.on.reshape(steps, -1), "white")
-    t, neuron = trace.spikes[:, sample].reshape(steps, -1).nonzero().cpu().T
+    t, neuron = trace.spikes[:, sample].reshape(steps, -1).nonzero().cpu().numpy().T
     ax.scatter(t, neuron, s=6, marker="s", color="black", linewidths=0)
     ax.set(xlabel="step (shaded: off)", ylabel="neuron")
     return ax
@@ -111,4 +111,4 @@ def _shade(ax: "Axes", on: Tensor, on_colour: str) -> None:
     from matplotlib.colors import ListedColormap
 
     colours = ListedColormap([_OFF_COLOUR, on_colour])
-    ax.imshow(on.cpu().T, cmap=colours, vmin=0, vmax=1, aspect="auto", origin="lower", interpolation="nearest")
+    ax.imshow(on.cpu().numpy().T, cmap=colours, vmin=0, vmax=1, aspect="auto", origin="lower", interpolation="nearest")

@@ -122,15 +122,22 @@ def _draw(trial: _Trial) -> Figure:
     figure = Figure(figsize=(9, 6), layout="constrained")
     inputs, rhythm, spikes, recall = figure.subplots(4, 1, sharex=True)
     for ax, events, label in ((inputs, trial.x, "input"), (spikes, trial.spikes, "spikes, layer 1")):
-        ax.scatter(*events.nonzero().T, s=3, marker="|", color="black", linewidths=0.6)
+        ax.scatter(*events.nonzero().numpy().T, s=3, marker="|", color="black", linewidths=0.6)
         ax.set(ylabel=label, ylim=(-0.5, events.shape[1] - 0.5))
     inputs.set_yticks((np.arange(len(GROUPS)) + 0.5) * GROUP_SIZE, GROUPS)
-    rhythm.imshow(trial.on.T, aspect="auto", origin="lower", cmap="Blues", vmin=0, vmax=1.5, interpolation="nearest")
+    rhythm.imshow(
+        trial.on.numpy().T, aspect="auto", origin="lower", cmap="Blues", vmin=0, vmax=1.5, interpolation="nearest"
+    )
     rhythm.set_ylabel("rhythm (blue: on)")
-    recall.plot(trial.logits.softmax(dim=-1)[:, 1], label="P(bit is 1)", linewidth=1)
-    asked = (trial.targets != _NO_TARGET).nonzero().flatten()
+    recall.plot(trial.logits.softmax(dim=-1)[:, 1].numpy(), label="P(bit is 1)", linewidth=1)
+    asked = np.flatnonzero(trial.targets.numpy() != _NO_TARGET)
     recall.hlines(
-        trial.targets[asked], asked * SLOT_STEPS, (asked + 1) * SLOT_STEPS, "C1", linewidth=5, label="stored bit"
+        trial.targets.numpy()[asked],
+        asked * SLOT_STEPS,
+        (asked + 1) * SLOT_STEPS,
+        "C1",
+        linewidth=5,
+        label="stored bit",
     )
     recall.set(xlabel="step (ms)", ylabel="recall", ylim=(-0.1, 1.1), xlim=(0, len(trial.x)))
     figure.legend(loc="outside lower right", ncols=2, frameon=False)
