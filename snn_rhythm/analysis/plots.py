@@ -93,6 +93,7 @@ def plot_robustness(
     for name, result in results.items():
         if kind in result:
             ax.plot(list(result[kind]), list(result[kind].values()), marker="o", markersize=4, label=name)
+            ax.set_xticks(list(result[kind]))
     ax.set(xlabel=_LEVEL_NAMES[kind], ylabel=metric)
     ax.xaxis.set_inverted(kind == "quantisation")
     ax.legend(frameon=False, fontsize="small")

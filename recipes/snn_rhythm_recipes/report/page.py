@@ -62,10 +62,11 @@ def _figures(subjects: list[Subject], activities: dict[str, Any], robustness: di
     whole = next(iter(analysis.record(main.model, main.few[0][:, :1]).values()))
     on, spikes, membrane = whole.on.flatten(1), whole.spikes.flatten(2), whole.membrane.flatten(2)
     trace = analysis.Trace(*(part[:_SHOWN_STEPS, ..., :_SHOWN_NEURONS] for part in (on, spikes, membrane)))
+    liveliest = int((trace.membrane[:, 0].std(dim=0) * trace.spikes[:, 0].any(dim=0)).argmax())
     axes = figures["rhythm"].subplots(1, 3)
     plots.plot_rhythm(main.first_rhythm(), len(trace.on), ax=axes[0])
     plots.plot_raster(trace, ax=axes[1])
-    plots.plot_membrane(trace, neuron=int(trace.membrane[:, 0].std(dim=0).argmax()), ax=axes[2])
+    plots.plot_membrane(trace, neuron=liveliest, ax=axes[2])
 
     energy, gradient = figures["claims"].subplots(1, 2)
     plots.plot_energy(
