@@ -144,6 +144,13 @@ def test_aedat_is_read_as_tonic_reads_it(dataset):
     assert np.array_equal(theirs["address"], ours.x << 17 | ours.y << 2 | ours.polarity << 1 | 1)
 
 
+@pytest.mark.parametrize("row", ["1;0;9", "12,0,9", "1,9,0", "1,0"])
+def test_a_bad_gesture_label_is_quoted(row):
+    Path("labels.csv").write_text(f"class,startTime_usec,endTime_usec\n{row}\n")
+    with pytest.raises(RecipeError, match=f"labels.csv has the row '{row}'"):
+        events.read_gesture_labels(Path("labels.csv"))
+
+
 def test_the_frame_cache_follows_the_settings_and_the_files(dataset):
     def totals(**settings):
         return contents("dvs-gesture", "data", **settings)["test"][0][0].sum(dim=(2, 3, 4))[:, 0].tolist()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snn_rhythm_recipes.data.files import lines, reading
+from snn_rhythm_recipes.errors import RecipeError
 
 SENSOR_SIDE = 128
 _PACKET_HEADER = struct.Struct("<hhiiiiii")
@@ -88,13 +89,20 @@ def read_aedat(path: Path) -> Events:
 
 def read_gesture_labels(path: Path) -> list[tuple[int, int, int]]:
     """The class (from 0), start and end in microseconds of each gesture in a recording."""
-    with reading(path):
-        rows = [row[:3] for row in csv.reader(lines(path)) if any(row)]
-        gestures = [
-            (int(label) - 1, int(start), int(end)) for label, start, end in rows if label.strip().lower() != "class"
-        ]
-        if not gestures or any(not 0 <= label < 11 or end <= start for label, start, end in gestures):
-            raise ValueError("expected rows of class (1 to 11), start and end, separated by commas")
+    gestures, text = [], lines(path)
+    for line, row in zip(text, csv.reader(text), strict=False):
+        cells = [cell.strip() for cell in row[:3]]
+        if not any(cells) or cells[0].lower() == "class":
+            continue
+        label, start, end = map(int, cells) if len(cells) == 3 and all(map(str.isdecimal, cells)) else (0, 0, 0)
+        if not (1 <= label <= 11 and start < end):
+            raise RecipeError(
+                f"{path} has the row {line!r}; expected a class from 1 to 11, a start and a later end, "
+                "as whole numbers between commas"
+            )
+        gestures.append((label - 1, start, end))
+    if not gestures:
+        raise RecipeError(f"{path} lists no gesture")
     return gestures
 
 

@@ -26,7 +26,7 @@ _NO_TARGET = -1
 class StoreRecall(Task):
     """Recall the bit that was shown at the last STORE command. Synthetic: it needs no files."""
 
-    metric = "error"
+    metric = "recall_error"
     higher_is_better = False
     families = ("alif", "dexat", "ffsnn", "srnn", "lsnn", "asrnn")
 
@@ -54,7 +54,7 @@ class StoreRecall(Task):
 
     def score(self, model: nn.Module, batch: Batch) -> Scores:
         asked = batch[1] != _NO_TARGET
-        return {"error": ((asked & (_per_slot(model(batch[0])).argmax(dim=-1) != batch[1])).sum(), asked.sum())}
+        return {"recall_error": ((asked & (_per_slot(model(batch[0])).argmax(dim=-1) != batch[1])).sum(), asked.sum())}
 
     @torch.no_grad()
     def save_figures(self, model: nn.Module, splits: dict[str, Split], folder: Path) -> None:
