@@ -145,6 +145,24 @@ def test_explain_names_the_obstacle_and_fused_raises_it():
         net(inputs())
 
 
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda x: x - x.mean(dim=1, keepdim=True), "uses mean"),
+        (lambda x: x if x[0, 0] > 0 else -x, "not an elementwise operation"),
+        (lambda x: torch.add(x.detach(), 1, out=torch.empty_like(x)), "in a form"),
+    ],
+)
+def test_an_unusual_step_runs_by_reference(change, reason):
+    class Unusual(snn.Leaky):
+        def forward(self, input_, mem=None):
+            return super().forward(change(input_), mem)
+
+    auto, reference = (sr.Sequential(gated(Unusual(0.9)), engine=engine) for engine in ("auto", "reference"))
+    assert reason in auto.explain(inputs())[0].reason
+    assert torch.equal(auto(inputs()), reference(inputs()))
+
+
 def test_float64_is_handed_to_the_reference():
     net = network().double()
     assert "float64" in net.explain(inputs().double())[1].reason

@@ -73,7 +73,10 @@ class Recorder(TorchDispatchMode):
         args, kwargs = tree_map(
             lambda leaf: self.node(leaf) if isinstance(leaf, Tensor | int | float) else leaf, (args, kwargs)
         )
-        return ELEMENTWISE[name](*args, **kwargs)
+        try:
+            return ELEMENTWISE[name](*args, **kwargs)
+        except TypeError as error:
+            raise NotFusableError(f"its step calls {name} in a form that the kernels do not know") from error
 
     def _is_mask(self, indices: list[Any]) -> bool:
         return len(indices) == 1 and indices[0].dtype == torch.bool and indices[0].shape == self.shape
