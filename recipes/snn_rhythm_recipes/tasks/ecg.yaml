@@ -26,12 +26,15 @@ paper:
     dh-srnn: *dendritic
 
 tuned:
-  epochs: 450
-  batch_size: 32
+  epochs: 600
+  batch_size: 16
   data: {output: integrator}
   model:
     family: dh-srnn
     widths: [34]
-    dendritic: {branches: 4, soma_logit: [0, 4], branch_logit: [0, 6]}
-  rhythm: {rule: sample, period: [1, 4], layer_periods: null, duty: [0.5, 1], phase: 1.0}
-  optim: {optimizer: adamw, lr: 0.05, schedule: one-cycle, clip_norm: 1.0}
+    dendritic: {branches: 4, soma_logit: [-2, 2], branch_logit: [0, 5]}
+  # Half of the neurons are always on, and half on every other step.
+  rhythm: {rule: sample, period: [1, 2], layer_periods: null, duty: 0.5, phase: 1.0}
+  optim: {optimizer: adamw, lr: 0.035, schedule: one-cycle, clip_norm: 1.0}
+  families:
+    dh-srnn: {model: {surrogate: {shape: triangular, width: 2.0}}}

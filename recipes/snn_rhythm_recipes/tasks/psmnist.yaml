@@ -30,13 +30,13 @@ paper:
     dh-srnn: *dendritic
 
 tuned:
-  epochs: 70
+  epochs: 110
   data: {shifted: 0.4}
   model: {surrogate: {shape: triangular, width: 1.4}}
   rhythm: {rule: sample, period: [10, 50], layer_periods: null, duty: 0.1, phase: 1.0}
   optim: {optimizer: adamw, lr: 0.03, weight_decay: 0.03, label_smoothing: 0.05, schedule: one-cycle}
   families:
     asrnn:
-      epochs: 40
+      epochs: 60
       model: {surrogate: {width: 0.8}}
       optim: {lr: 0.02, clip_norm: 1.0}

@@ -20,7 +20,7 @@ paper:
     dh-srnn: *dendritic
 
 tuned:
-  epochs: 40
+  epochs: 50
   data: {shifted: 0.4}
   model: {surrogate: {shape: triangular, width: 1.4}, leaky: {beta: 0.9}}
   rhythm: {rule: sample, period: [10, 50], duty: 0.1, phase: 1.0}
