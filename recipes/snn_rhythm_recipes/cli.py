@@ -110,6 +110,7 @@ def tune(
     task: TaskName,
     assignments: Assignments = None,
     trials: Annotated[int, Option(min=1, help="How many the search should hold in the end.")] = 20,
+    preset: Preset = None,
     family: Family = None,
     data: Data = None,
     out: Annotated[Path | None, Option(help="The search's folder; by default runs/TASK-tune.")] = None,
@@ -120,7 +121,7 @@ def tune(
     from snn_rhythm_recipes import tuning
     from snn_rhythm_recipes.settings import resolve
 
-    overrides = _overrides(assignments, model__family=family, data_dir=data, epochs=epochs)
+    overrides = _overrides(assignments, preset=preset, model__family=family, data_dir=data, epochs=epochs)
     tuning.tune(resolve(task, overrides, config), trials, out)
 
 

@@ -1,6 +1,8 @@
 """`snn-rhythm tune`: searches the rhythm and the learning rate, for the validation metric against operations."""
 
 import hashlib
+import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -91,9 +93,9 @@ def _suggest(trial: Trial, config: Config) -> Config:
         "duty": (duty, duty),
         "phase": 1.0,
     }
-    trial.set_user_attr(
-        "settings", f"'rhythm.period=[{shortest},{longest}]' 'rhythm.duty=[{duty},{duty}]' optim.lr={lr}"
-    )
+    changes = {f"rhythm.{key}": value for key, value in rhythm.items() if value != getattr(config.rhythm, key)}
+    overrides = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changes.items()]
+    trial.set_user_attr("settings", shlex.join([*overrides, f"optim.lr={lr}"]))
     updates = {"rhythm": config.rhythm.model_copy(update=rhythm), "optim": config.optim.model_copy(update={"lr": lr})}
     return config.model_copy(update=updates, deep=True)
 

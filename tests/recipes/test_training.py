@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -237,6 +238,15 @@ def test_tuning_resumes_and_never_scores_the_test_set(cli, ecg, monkeypatch):
     assert Path("search/tuning.png").exists()
     with pytest.raises(SystemExit, match="other settings"):
         cli(*command, "batch_size=5")
+
+
+def test_a_trials_printed_settings_repeat_it(cli, ecg):
+    options = [*ecg[1:], "--preset", "paper", "--epochs", 1]
+    printed = cli("tune", *options, "--trials", 1, "--out", "search")
+    settings = shlex.split(printed.partition("operations; ")[2].splitlines()[0])
+    cli("train", *options, *settings, "test=false", "--out", "again")
+    (trial,) = Path("search").glob("trial-*")
+    assert (trial / "config.yaml").read_text() == Path("again/config.yaml").read_text()
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(cli, ecg):
