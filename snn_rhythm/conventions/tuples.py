@@ -30,7 +30,7 @@ class TupleGate(Gated):
         if state is None:
             state, clock = self.adapter.initial_tuple(self, x), torch.zeros_like(self.rhythm.seed)
         elif hasattr(state, "bare_type"):
-            state, clock = state.bare_type(*state[:-1]), state.t
+            state, clock = type(state).bare_type(*state[:-1]), state.t
         else:
             clock = self._clock_of_bare(state)
         if t is not None:

@@ -138,6 +138,8 @@ def test_precisions_and_devices():
 
 @pytest.mark.parametrize("host", ["snntorch", "norse", "paper"])
 def test_compiling_does_not_recompile_per_step(host):
+    if host == "snntorch" and torch.__version__ < "2.10":
+        pytest.skip("this PyTorch cannot compile even a bare snn.Leaky into one graph")
     graphs = []
 
     def counting_backend(graph, _):
