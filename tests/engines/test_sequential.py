@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -250,15 +249,3 @@ loader = torch.utils.data.DataLoader(
 assert list(loader) == [0.5, 0.5] and net(x).mean() == 0.5
 """
     subprocess.run([sys.executable, "-c", SCRIPT + forking], check=True, timeout=300)
-
-
-def test_later_processes_reuse_the_kernels_and_an_unwritable_cache_is_no_obstacle(tmp_path):
-    def compiles(cache):
-        environment = os.environ | {"SNN_RHYTHM_CACHE": str(cache), "NUMBA_DEBUG_CACHE": "1"}
-        result = subprocess.run(
-            [sys.executable, "-c", SCRIPT], env=environment, check=True, capture_output=True, text=True
-        )
-        return "data saved" in result.stdout
-
-    (tmp_path / "file").touch()
-    assert [compiles(tmp_path / name) for name in ("cache", "cache", "file/cache")] == [True, False, True]

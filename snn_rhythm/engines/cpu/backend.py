@@ -104,7 +104,7 @@ class _Launch:
         scratch = empty(self.workers, regions[-1], self.lanes)
         everyone, zeros = np.arange(max(sizes), dtype=np.uint32), np.zeros(max(sizes), dtype=np.float32)
         shared = _vectors(scratch), scratch.numpy(), regions, everyone, zeros, self.x.numpy()
-        threads.run(getattr(kernels(forms), direction), self.workers, self.tiles, *shared, *arguments)
+        threads.run(getattr(kernels(forms, self.lanes), direction), self.workers, self.tiles, *shared, *arguments)
 
 
 def _form(link: Link) -> LinkForm:

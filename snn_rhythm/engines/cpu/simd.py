@@ -24,21 +24,32 @@ WIDEST = 64 if _HAS_AVX512 else 16
 """Floats in the widest vector: four such sums take half of the registers."""
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile without the GIL, and without reference counting, since kernels allocate nothing."""
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
-    with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write to.
-        compiled.enable_caching()
-    return compiled
-
+kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+"""Compiles without the GIL, and without reference counting, since kernels allocate nothing."""
 
 inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
 """For helpers that take or return vectors, which then stay in registers."""
 
 
+def cached_kernel(function: Callable[..., Any]) -> Any:
+    """A `kernel` that is kept on disk, along with all that it calls. It must have one variant only.
+
+    Numba numbers a function's variants without a lock, so processes that compile at once could swap them.
+    """
+    compiled = kernel(function)
+    with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write to.
+        compiled.enable_caching()
+    return compiled
+
+
 @functools.cache
 def vector_dtype(lanes: int) -> np.dtype:
-    return np.dtype([("lanes", np.float32, lanes)])
+    """Raw bytes, because Numba spells their length out in a kernel's symbol.
+
+    It only numbers a structured dtype, anew in each process, so cached kernels of different widths could share a symbol
+    and be linked in place of each other.
+    """
+    return np.dtype((np.bytes_, 4 * lanes))
 
 
 class _Vector(types.Type):
@@ -54,7 +65,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _element(array: Any) -> _Vector:
-    return _Vector(array.dtype.size // 4)
+    return _Vector(array.dtype.count // 4)
 
 
 def _like(x: Any, value: float) -> ir.Constant:

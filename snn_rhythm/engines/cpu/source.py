@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable
 from textwrap import indent
 from types import ModuleType
 
+import numba
+from numba.core.registry import cpu_target
+
 from snn_rhythm.engines import kernel_cache
 from snn_rhythm.engines.cpu import layout, products, routed, simd
 from snn_rhythm.engines.cpu.link_source import OPERATIONS, LinkForm, LinkWriter
@@ -22,14 +25,16 @@ _FORWARD_ARGUMENTS = ("biases", "last_state")
 # The backward kernel takes weights transposed. `sums` holds the gradients of the biases, then of the parameters.
 _BACKWARD_ARGUMENTS = ("grad_last_state", "grad_first_state", "grad_drive_weights", "grad_feedback_weights", "sums")
 
+# The first line gives each variant a file of its own, as `cached_kernel` needs.
 _TEMPLATE = """\
+# For tiles of {lanes} samples, Numba {numba} and {processor}.
 from snn_rhythm.engines.cpu.layout import gather, prefetch_row, prefetch_step, scatter
 from snn_rhythm.engines.cpu.products import bias_gradient, product, weight_gradient
 from snn_rhythm.engines.cpu.routed import routed_product, routed_reply, routed_weight_gradient
-from snn_rhythm.engines.cpu.simd import accumulate, kernel, load, store, stream, {operations}
+from snn_rhythm.engines.cpu.simd import accumulate, cached_kernel, load, store, stream, {operations}
 
 
-@kernel
+@cached_kernel
 def forward(worker, first_tile, end_tile, {forward_arguments}):
 {setup}
     for tile in range(first_tile, end_tile):
@@ -39,7 +44,7 @@ def forward(worker, first_tile, end_tile, {forward_arguments}):
 {forward_end}
 
 
-@kernel
+@cached_kernel
 def backward(worker, first_tile, end_tile, {backward_arguments}):
 {setup}
     for tile in range(first_tile, end_tile):
@@ -51,8 +56,8 @@ def backward(worker, first_tile, end_tile, {backward_arguments}):
 
 
 @functools.lru_cache(maxsize=256)
-def kernels(forms: tuple[LinkForm, ...]) -> ModuleType:
-    """A module with `forward` and `backward`."""
+def kernels(forms: tuple[LinkForm, ...], lanes: int) -> ModuleType:
+    """A module with `forward` and `backward`, for tiles of `lanes` samples."""
     links = [LinkWriter(form, index) for index, form in enumerate(forms)]
     first, last = links[0], links[-1]
     direct = not first.form.matrices
@@ -69,6 +74,9 @@ def kernels(forms: tuple[LinkForm, ...]) -> ModuleType:
         return [line for link in links[::order] for line in write(link)]
 
     source = _TEMPLATE.format(
+        lanes=lanes,
+        numba=numba.__version__,
+        processor=cpu_target.target_context.codegen().magic_tuple(),
         operations=", ".join(OPERATIONS),
         forward_arguments=arguments(("y",), _FORWARD_ARGUMENTS),
         backward_arguments=arguments(("grad_y", "grad_x"), _BACKWARD_ARGUMENTS),
