@@ -14,8 +14,8 @@ net = sr.Sequential(torch.nn.Linear(4, 9), neurons, torch.nn.Linear(9, 2))
 for batch in sys.argv[1:]:
     check_engines_agree(net, torch.randn(20, int(batch), 4) + 0.5)
 """
-# With AVX-512 these take three tile widths; without it, two.
-BATCHES = (3, 32, 64)
+# These take the narrowest tile and the widest.
+BATCHES = (3, 64)
 
 
 def compiles(cache, *batches):
@@ -29,10 +29,10 @@ def compiles(cache, *batches):
 
 
 def test_kernels_from_several_processes_are_reused_and_right_together(tmp_path):
-    assert [compiles(tmp_path, batch) for batch in BATCHES][:2] == [True, True]
+    assert all(compiles(tmp_path, batch) for batch in BATCHES)
     assert not compiles(tmp_path, *BATCHES)
     # One variant to an index, or processes that start together could swap them.
-    assert len(list(tmp_path.rglob("*.nbc"))) == len(list(tmp_path.rglob("*.nbi"))) >= 4
+    assert len(list(tmp_path.rglob("*.nbc"))) == len(list(tmp_path.rglob("*.nbi"))) == 4
 
 
 def test_an_unwritable_cache_is_no_obstacle(tmp_path):

@@ -12,7 +12,7 @@ from snn_rhythm.engines.chain import Link, LinkTensors
 from snn_rhythm.engines.cpu import threads
 from snn_rhythm.engines.cpu.link_source import LinkForm
 from snn_rhythm.engines.cpu.memory import empty
-from snn_rhythm.engines.cpu.simd import REGISTER, WIDEST, vector_dtype
+from snn_rhythm.engines.cpu.simd import REGISTER, WIDEST
 from snn_rhythm.engines.cpu.source import kernels
 
 _ABSENT = np.empty((0, 0, 0), dtype=np.float32)
@@ -71,7 +71,7 @@ def backward(
             tensors.weights.mT.contiguous().numpy() if index or need_x else _ABSENT,
             tensors.feedback_weights.mT.contiguous().numpy(),
             *map(_optional, (grad_last, grad_state, grad_weights, grad_feedback)),
-            _vectors(sums),
+            sums.numpy(),
         ]
         partials.append((sums, grad_state, grad_weights, grad_feedback))
     launch.run("backward", grad_y.numpy(), _optional(grad_x), *arguments)
@@ -103,7 +103,7 @@ class _Launch:
         regions = np.array([0, *itertools.accumulate(size + 1 for size in sizes)])
         scratch = empty(self.workers, regions[-1], self.lanes)
         everyone, zeros = np.arange(max(sizes), dtype=np.uint32), np.zeros(max(sizes), dtype=np.float32)
-        shared = _vectors(scratch), scratch.numpy(), regions, everyone, zeros, self.x.numpy()
+        shared = scratch.numpy(), regions, everyone, zeros, self.x.numpy()
         threads.run(getattr(kernels(forms, self.lanes), direction), self.workers, self.tiles, *shared, *arguments)
 
 
@@ -131,13 +131,8 @@ def _link_arguments(link: Link, taped: Tensor, keep: Tensor) -> list[np.ndarray]
         visits.flags.numpy(),
         *map(_optional, (link.route, link.feedback_route)),
         np.array([node.label for node in link.program.constants], dtype=np.float32),
-        *(link.tensors.params.numpy(), link.tensors.state.numpy(), _vectors(taped), _vectors(keep)),
+        *(link.tensors.params.numpy(), link.tensors.state.numpy(), taped.numpy(), keep.numpy()),
     ]
-
-
-def _vectors(packed: Tensor) -> np.ndarray:
-    """[a, b, lanes] of floats as [a, b] of vectors."""
-    return np.ndarray(packed.shape[:2], vector_dtype(packed.shape[2]), packed.numpy())
 
 
 def _optional(tensor: Tensor | None) -> np.ndarray:

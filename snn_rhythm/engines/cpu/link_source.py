@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from snn_rhythm.engines.cpu.simd import REGISTER
 from snn_rhythm.engines.tracing.program import PASS_THROUGH, Program
 
 OPERATIONS = {
@@ -101,7 +102,12 @@ class LinkWriter:
         self.last_spikes = f"state{self.program.spike}_{i}, earlier_{i}, earlier_{i}"
 
     def setup(self) -> Iterator[str]:
-        yield f"all_{self.i} = everyone[: params_{self.i}.shape[1]]"
+        i = self.i
+        yield f"all_{i} = everyone[: params_{i}.shape[1]]"
+        yield f"tape_{i}, keep_{i} = as_vectors(tape_floats_{i}, LANES), as_vectors(keep_floats_{i}, LANES)"
+
+    def backward_setup(self) -> Iterator[str]:
+        yield f"sums_{self.i} = as_vectors(sum_floats_{self.i}, {REGISTER})"
 
     def neurons_at_step(self) -> Iterator[str]:
         i = self.i

@@ -1,7 +1,7 @@
 """SIMD vectors of float32 for Numba. Explicit vectors compile faster, and more surely, than vectorised loops.
 
 A vector may span several registers; LLVM splits it. Its width is part of the dtype of the array that it is loaded
-from (`vector_dtype`), so Numba specialises each kernel on it. Operations take any mix of vectors and scalars.
+from (`as_vectors`), so Numba specialises each kernel on it. Operations take any mix of vectors and scalars.
 """
 
 import contextlib
@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
+from numba.np.arrayobj import populate_array
 
 _HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features())
 REGISTER = 16 if _HAS_AVX512 else 8
@@ -40,16 +40,6 @@ def cached_kernel(function: Callable[..., Any]) -> Any:
     with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write to.
         compiled.enable_caching()
     return compiled
-
-
-@functools.cache
-def vector_dtype(lanes: int) -> np.dtype:
-    """Raw bytes, because Numba spells their length out in a kernel's symbol.
-
-    It only numbers a structured dtype, anew in each process, so cached kernels of different widths could share a symbol
-    and be linked in place of each other.
-    """
-    return np.dtype((np.bytes_, 4 * lanes))
 
 
 class _Vector(types.Type):
@@ -100,6 +90,25 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     index = builder.add(builder.mul(tile, builder.extract_value(array.shape, 1)), row)
     vector = context.get_value_type(_element(signature.args[0]))
     return builder.gep(builder.bitcast(array.data, vector.as_pointer()), [index])
+
+
+@intrinsic(prefer_literal=True)
+def as_vectors(_: Any, floats: Any, lanes: Any) -> Any:
+    """A view of C-contiguous floats, [a, b, lanes], as vectors, [a, b]. `lanes` is a literal."""
+    # Raw bytes, whose length Numba spells out in a kernel's symbol. It only numbers a structured dtype, anew in each
+    # process, so that cached kernels of different widths could be linked in place of each other.
+    vectors = types.Array(types.CharSeq(4 * lanes.literal_value), 2, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        source, view = (
+            context.make_array(floats)(context, builder, args[0]),
+            context.make_array(vectors)(context, builder),
+        )
+        shape, strides = (cgutils.unpack_tuple(builder, axes)[:2] for axes in (source.shape, source.strides))
+        populate_array(view, builder.bitcast(source.data, view.data.type), shape, strides, vectors.dtype.count, None)
+        return view._getvalue()
+
+    return vectors(floats, lanes), generate
 
 
 @intrinsic

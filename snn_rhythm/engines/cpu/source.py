@@ -16,22 +16,27 @@ from snn_rhythm.engines import kernel_cache
 from snn_rhythm.engines.cpu import layout, products, routed, simd
 from snn_rhythm.engines.cpu.link_source import OPERATIONS, LinkForm, LinkWriter
 
-_SHARED_ARGUMENTS = ("rows", "floats", "regions", "everyone", "zeros", "x")
+_SHARED_ARGUMENTS = ("floats", "regions", "everyone", "zeros", "x")
 _LINK_ARGUMENTS = (
     *("starts", "neuron", "emit_starts", "emit_neuron", "flags", "drive_route", "feedback_route"),
-    *("constants", "params", "state", "tape", "keep", "drive_weights", "feedback_weights"),
+    *("constants", "params", "state", "tape_floats", "keep_floats", "drive_weights", "feedback_weights"),
 )
 _FORWARD_ARGUMENTS = ("biases", "last_state")
-# The backward kernel takes weights transposed. `sums` holds the gradients of the biases, then of the parameters.
-_BACKWARD_ARGUMENTS = ("grad_last_state", "grad_first_state", "grad_drive_weights", "grad_feedback_weights", "sums")
+# The backward kernel takes weights transposed. `sum_floats` holds the gradients of the biases, then of the parameters.
+_BACKWARD_ARGUMENTS = (
+    *("grad_last_state", "grad_first_state"),
+    *("grad_drive_weights", "grad_feedback_weights", "sum_floats"),
+)
 
-# The first line gives each variant a file of its own, as `cached_kernel` needs.
+# Naming the compiler, the processor and the width gives each variant a file of its own, as `cached_kernel` needs.
 _TEMPLATE = """\
-# For tiles of {lanes} samples, Numba {numba} and {processor}.
+# For Numba {numba} and {processor}.
 from snn_rhythm.engines.cpu.layout import gather, prefetch_row, prefetch_step, scatter
 from snn_rhythm.engines.cpu.products import bias_gradient, product, weight_gradient
 from snn_rhythm.engines.cpu.routed import routed_product, routed_reply, routed_weight_gradient
-from snn_rhythm.engines.cpu.simd import accumulate, cached_kernel, load, store, stream, {operations}
+from snn_rhythm.engines.cpu.simd import accumulate, as_vectors, cached_kernel, load, store, stream, {operations}
+
+LANES = {lanes}
 
 
 @cached_kernel
@@ -47,6 +52,7 @@ def forward(worker, first_tile, end_tile, {forward_arguments}):
 @cached_kernel
 def backward(worker, first_tile, end_tile, {backward_arguments}):
 {setup}
+{backward_setup}
     for tile in range(first_tile, end_tile):
 {backward_start}
         for t in range(len(x) - 1, -1, -1):
@@ -81,6 +87,7 @@ def kernels(forms: tuple[LinkForm, ...], lanes: int) -> ModuleType:
         forward_arguments=arguments(("y",), _FORWARD_ARGUMENTS),
         backward_arguments=arguments(("grad_y", "grad_x"), _BACKWARD_ARGUMENTS),
         setup=_block(1, [f"{name} = regions[{k}]" for k, name in enumerate(regions)], _SETUP, each(LinkWriter.setup)),
+        backward_setup=_block(1, each(LinkWriter.backward_setup)),
         forward_start=_block(2, each(LinkWriter.forward_start)),
         forward_step=_block(
             3,
@@ -107,7 +114,7 @@ def kernels(forms: tuple[LinkForm, ...], lanes: int) -> ModuleType:
     return kernel_cache.load(source, (simd, products, routed, layout))
 
 
-_SETUP = ["emitting_x = places_x = everyone[: x.shape[2]]", "adding = zeros[:0]"]
+_SETUP = ["rows = as_vectors(floats, LANES)", "emitting_x = places_x = everyone[: x.shape[2]]", "adding = zeros[:0]"]
 
 
 def _block(depth: int, *groups: Iterable[str]) -> str:
