@@ -1,11 +1,12 @@
-"""Copies one step of one tile between a dense [B, size] array and scratch rows, [rows, lanes], a lane per sample."""
+"""Copies one step of one tile between a dense [B, size] array and scratch rows, [rows, lanes], a lane per sample.
+
+Samples are copied `BLOCK` at a time. A wide layer puts them all in one cache set, which holds few more.
+"""
 
 from numpy import ndarray as Array
 
-from snn_rhythm.engines.cpu.simd import kernel, prefetch
+from snn_rhythm.engines.cpu.simd import BLOCK, kernel, prefetch, transpose_block
 
-# Samples are copied this many at a time. A wide layer puts them all in one cache set, which holds few more.
-_GROUP = 8
 _CACHE_LINE = 64
 _PREFETCHED_BYTES = 4096
 
@@ -27,41 +28,55 @@ def prefetch_row(tape: Array, tile: int, row: int) -> None:
 
 @kernel
 def gather(rows: Array, dense: Array, tile: int, neurons: Array, is_gradient: bool) -> None:
-    """Row k gets column `neurons[k]`.
+    """Row k gets column `neurons[k]`. The neurons are distinct and in order.
 
     Spare lanes repeat the last sample, since on zeros a neuron might overflow; their gradient is zero.
     """
-    samples = dense[tile * rows.shape[1] :]
-    for first in range(0, rows.shape[1], _GROUP):
-        if first + _GROUP <= len(samples):
-            group, lanes = samples[first:], rows[:, first:]
+    lanes, size = rows.shape[1], dense.shape[1]
+    samples = dense[tile * lanes :]
+    if size == len(neurons) == 1 and len(samples) >= lanes:
+        for lane in range(lanes):
+            rows[0, lane] = samples[lane, 0]
+        return
+    for first in range(0, lanes, BLOCK):
+        if first + BLOCK > len(samples):
+            for lane in range(first, first + BLOCK):
+                blank, sample = is_gradient and lane >= len(samples), samples[min(lane, len(samples) - 1)]
+                for k in range(len(neurons)):
+                    rows[k, lane] = 0 if blank else sample[neurons[k]]
+        elif len(neurons) == size >= BLOCK:
+            for column in range(0, size, BLOCK):
+                k = min(column, size - BLOCK)  # The last block overlaps the one before.
+                transpose_block(rows, samples, first, k)
+        else:
+            group, part = samples[first:], rows[:, first:]
             for k in range(len(neurons)):
                 n = neurons[k]
-                for lane in range(_GROUP):
-                    lanes[k, lane] = group[lane, n]
-            continue
-        for lane in range(first, first + _GROUP):
-            blank, sample = is_gradient and lane >= len(samples), samples[min(lane, len(samples) - 1)]
-            for k in range(len(neurons)):
-                rows[k, lane] = 0 if blank else sample[neurons[k]]
+                for lane in range(BLOCK):
+                    part[k, lane] = group[lane, n]
 
 
 @kernel
 def scatter(rows: Array, dense: Array, tile: int, neurons: Array) -> None:
-    """Column `neurons[k]` gets row k, and the other columns get zero."""
-    samples = dense[tile * rows.shape[1] : (tile + 1) * rows.shape[1]]
-    for first in range(0, len(samples), _GROUP):
-        group, lanes = samples[first : first + _GROUP], rows[:, first:]
-        if len(neurons) < dense.shape[1]:
+    """Column `neurons[k]` gets row k, and the other columns get zero. The neurons are distinct and in order."""
+    lanes, size = rows.shape[1], dense.shape[1]
+    samples = dense[tile * lanes : (tile + 1) * lanes]
+    for first in range(0, len(samples), BLOCK):
+        if len(neurons) == size >= BLOCK and first + BLOCK <= len(samples):
+            for column in range(0, size, BLOCK):
+                transpose_block(samples, rows, min(column, size - BLOCK), first)
+            continue
+        group, part = samples[first : first + BLOCK], rows[:, first:]
+        if len(neurons) < size:
             for lane in range(len(group)):
-                for column in range(dense.shape[1]):
+                for column in range(size):
                     group[lane, column] = 0
-        if len(group) == _GROUP:
+        if len(group) == BLOCK:
             for k in range(len(neurons)):
                 n = neurons[k]
-                for lane in range(_GROUP):
-                    group[lane, n] = lanes[k, lane]
+                for lane in range(BLOCK):
+                    group[lane, n] = part[k, lane]
             continue
         for lane in range(len(group)):
             for k in range(len(neurons)):
-                group[lane, neurons[k]] = lanes[k, lane]
+                group[lane, neurons[k]] = part[k, lane]

@@ -22,6 +22,8 @@ REGISTER = 16 if _HAS_AVX512 else 8
 """Floats per register."""
 WIDEST = 64 if _HAS_AVX512 else 16
 """Floats in the widest vector: four such sums take half of the registers."""
+BLOCK = 8
+"""The side of the square that `transpose_block` copies."""
 
 
 kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
@@ -167,6 +169,31 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
         builder.call(function, [builder.gep(data, [args[1]]), read, keep, data_cache])
 
     return types.void(array, types.intp), generate
+
+
+@intrinsic
+def transpose_block(_: Any, target: Any, source: Any, row: Any, column: Any) -> Any:
+    """`target[c, r] = source[r, c]` over the square that starts at `row`, `column`. Rows are contiguous. Unchecked."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def addresses(array_type: Any, value: Any, first_row: Any, first_column: Any) -> list[Any]:
+            array, vector = (
+                context.make_array(array_type)(context, builder, value),
+                ir.VectorType(ir.FloatType(), BLOCK),
+            )
+            starts = [[builder.add(first_row, first_row.type(k)), first_column] for k in range(BLOCK)]
+            pointers = (cgutils.get_item_pointer(context, builder, array_type, array, start) for start in starts)
+            return [builder.bitcast(pointer, vector.as_pointer()) for pointer in pointers]
+
+        vectors = [builder.load(address, align=4) for address in addresses(source, args[1], args[2], args[3])]
+        half = BLOCK // 2
+        zips = [[first + k + side for k in range(half) for side in (0, BLOCK)] for first in (0, half)]
+        for _ in range(half.bit_length()):  # A perfect shuffle, log2(BLOCK) times over, is a transposition.
+            vectors = [_shuffle(builder, vectors[k], vectors[k + half], order) for k in range(half) for order in zips]
+        for vector, address in zip(vectors, addresses(target, args[0], args[3], args[2]), strict=True):
+            builder.store(vector, address, align=4)
+
+    return types.void(target, source, types.intp, types.intp), generate
 
 
 def _registers(builder: Any, vector: Any) -> list[Any]:
