@@ -30,6 +30,7 @@ class TupleGate(Gated):
         if state is None:
             state, clock = self.adapter.initial_tuple(self, x), torch.zeros_like(self.rhythm.seed)
         elif hasattr(state, "bare_type"):
+            # Through the type, since PyTorch 2.9's compiler would take `state.bare_type` for a method.
             state, clock = type(state).bare_type(*state[:-1]), state.t
         else:
             clock = self._clock_of_bare(state)
