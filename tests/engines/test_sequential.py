@@ -232,20 +232,18 @@ def test_two_python_threads_share_one_network(two_threads):
         torch.testing.assert_close(list(pool.map(gradient, batches)), [gradient(x) for x in batches], rtol=0, atol=0)
 
 
-SCRIPT = """
+FORKING_SCRIPT = """
 import snntorch as snn, torch, snn_rhythm as sr
 net = sr.Sequential(sr.gate(snn.Leaky(0.9), sr.Rhythm.from_steps(2, 1)), engine="fused")
 x = torch.full((400, 64, 20), 3.0)
 torch.set_num_threads(2)
 assert net(x).mean() == 0.5
-"""
-
-
-def test_forked_workers_can_use_it(tmp_path):
-    forking = """
 loader = torch.utils.data.DataLoader(
     [0, 1], num_workers=2, multiprocessing_context="fork", collate_fn=lambda _: net(x).mean(), timeout=200
 )
 assert list(loader) == [0.5, 0.5] and net(x).mean() == 0.5
 """
-    subprocess.run([sys.executable, "-c", SCRIPT + forking], check=True, timeout=300)
+
+
+def test_forked_workers_can_use_it():
+    subprocess.run([sys.executable, "-c", FORKING_SCRIPT], check=True, timeout=300)

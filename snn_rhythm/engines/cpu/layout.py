@@ -34,6 +34,7 @@ def gather(rows: Array, dense: Array, tile: int, neurons: Array, is_gradient: bo
     """
     lanes, size = rows.shape[1], dense.shape[1]
     samples = dense[tile * lanes :]
+    # A single feature needs no transposing, and setting up blocks would cost several times as much as the copy.
     if size == len(neurons) == 1 and len(samples) >= lanes:
         for lane in range(lanes):
             rows[0, lane] = samples[lane, 0]

@@ -102,10 +102,8 @@ def as_vectors(_: Any, floats: Any, lanes: Any) -> Any:
     vectors = types.Array(types.CharSeq(4 * lanes.literal_value), 2, "C")
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        source, view = (
-            context.make_array(floats)(context, builder, args[0]),
-            context.make_array(vectors)(context, builder),
-        )
+        source = context.make_array(floats)(context, builder, args[0])
+        view = context.make_array(vectors)(context, builder)
         shape, strides = (cgutils.unpack_tuple(builder, axes)[:2] for axes in (source.shape, source.strides))
         populate_array(view, builder.bitcast(source.data, view.data.type), shape, strides, vectors.dtype.count, None)
         return view._getvalue()
@@ -177,10 +175,8 @@ def transpose_block(_: Any, target: Any, source: Any, row: Any, column: Any) -> 
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def addresses(array_type: Any, value: Any, first_row: Any, first_column: Any) -> list[Any]:
-            array, vector = (
-                context.make_array(array_type)(context, builder, value),
-                ir.VectorType(ir.FloatType(), BLOCK),
-            )
+            array = context.make_array(array_type)(context, builder, value)
+            vector = ir.VectorType(ir.FloatType(), BLOCK)
             starts = [[builder.add(first_row, first_row.type(k)), first_column] for k in range(BLOCK)]
             pointers = (cgutils.get_item_pointer(context, builder, array_type, array, start) for start in starts)
             return [builder.bitcast(pointer, vector.as_pointer()) for pointer in pointers]
