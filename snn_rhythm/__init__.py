@@ -3,17 +3,20 @@
 from snn_rhythm import neurons, surrogates
 from snn_rhythm.adapter import Adapter, Gated, Role
 from snn_rhythm.errors import NotFusableError, UnsupportedNeuronError
-from snn_rhythm.gating import gate, gate_model, reset, summary, ungate
+from snn_rhythm.gating import gate, observe, reset, ungate
 from snn_rhythm.layers import FoldTime, StateOf
+from snn_rhythm.model_gating import gate_model, summary
 from snn_rhythm.registry import register, register_adapter
 from snn_rhythm.rhythm import Rhythm
 from snn_rhythm.sequential import Sequential, StreamState
+from snn_rhythm.step import Observation
 
 __all__ = [
     "Adapter",
     "FoldTime",
     "Gated",
     "NotFusableError",
+    "Observation",
     "Rhythm",
     "Role",
     "Sequential",
@@ -23,6 +26,7 @@ __all__ = [
     "gate",
     "gate_model",
     "neurons",
+    "observe",
     "register",
     "register_adapter",
     "reset",

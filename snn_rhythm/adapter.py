@@ -3,12 +3,16 @@
 import enum
 import functools
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from snn_rhythm import exact, private
 from snn_rhythm.errors import UnsupportedNeuronError
+from snn_rhythm.phase import Phase, PhaseTable, phase_of
 from snn_rhythm.rhythm import Rhythm
 
 State = dict[str, Tensor]
@@ -23,14 +27,6 @@ class Role(enum.Enum):
     """Goes on following the neuron's equations."""
     SPIKE = "spike"
     """Is the emitted spike, and so becomes zero."""
-
-
-class Phase(NamedTuple):
-    """The gate at one step, as bool tensors that broadcast against the state."""
-
-    on: Tensor
-    may_reset: Tensor | None
-    """Under `reset_on_wake=False`, false where a neuron has just woken and skips its delayed reset. Else None."""
 
 
 class Adapter(ABC):
@@ -65,20 +61,36 @@ class Adapter(ABC):
     def reset(self, neuron: nn.Module) -> None:  # noqa: B027
         """Clear what the module remembers between calls, the clock included."""
 
+    def is_vetted(self, neuron: nn.Module) -> bool:
+        """Whether the class is known to keep no undeclared state and to change none in place, so needs no watching."""
+        return False
+
+    def needs_wave_per_channel(self, neuron: nn.Module) -> bool:
+        """Whether the output and the state differ in shape beyond their channels."""
+        return False
+
+    def isolating(self, neurons: Iterable[nn.Module]) -> AbstractContextManager[None]:
+        """A context in which the host's process-wide resets reach no neuron but these."""
+        return nullcontext()
+
     def hold(self, neuron: nn.Module, on: Tensor, old: State, output: Tensor, new: State) -> tuple[Tensor, State]:
         """Gate the result of a bare step. An output that is itself a state variable follows that variable."""
-        # Selecting, where multiplying by the mask would turn a discarded infinity into NaN.
-        gated_output, state = torch.where(on, output, 0), {}
+        # A product is several times as quick as a selection, but would turn a discarded infinity into NaN.
+        is_finite = self.is_vetted(neuron) and not getattr(neuron, "observers", ())
+
+        def silence(spikes: Tensor) -> Tensor:
+            return spikes * on if is_finite else torch.where(on, spikes, 0)
+
+        state, gated_output = {}, None
         for name, value in new.items():
             role = self.role(neuron, name)
-            if role is Role.SPIKE:
-                state[name] = gated_output if value is output else torch.where(on, value, 0)
+            if role is Role.HELD:
+                state[name] = torch.where(on, value, old[name])
             else:
-                state[name] = torch.where(on, value, old[name]) if role is Role.HELD else value
-        for name, value in new.items():
-            if value is output:
-                return state[name], state
-        return gated_output, state
+                state[name] = silence(value) if role is Role.SPIKE else value
+            if value is output and gated_output is None:
+                gated_output = state[name]
+        return silence(output) if gated_output is None else gated_output, state
 
 
 class Gated(nn.Module):
@@ -88,6 +100,8 @@ class Gated(nn.Module):
     bare_class: type[nn.Module]
     rhythm: Rhythm
     reset_on_wake: bool
+    phases: PhaseTable
+    observers: tuple[Callable[..., Any], ...] = ()
 
     def on_gate(self) -> None:
         """Runs once the neuron has been gated."""
@@ -95,12 +109,26 @@ class Gated(nn.Module):
     def on_ungate(self) -> None:
         """Undoes `on_gate`."""
 
-    def phase_at(self, t: int | Tensor, state: State) -> Phase:
-        """The gate at step `t`, for a layer shaped like `state`."""
+    def phase_at(self, t: int | Tensor, features: tuple[int, ...]) -> Phase:
+        """The gate at step `t`, for a layer of shape `features`."""
         _refuse_nir_export()
-        shape = self.rhythm.fit(features_of(state))
-        may_reset = None if self.reset_on_wake else (self.rhythm.at(t - 1) | (t == 0)).view(shape)
-        return Phase(self.rhythm.at(t).view(shape), may_reset)
+        rhythm = private.children_of(self)["rhythm"]
+        if private.is_transforming():
+            private.admit_thin_subclasses()
+            return phase_of(rhythm, t, rhythm.fit(features), self.reset_on_wake)
+        return self.phases.at(rhythm, int(t), features, self.reset_on_wake)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "reset_on_wake"] = exact.for_state_dict(torch.tensor(self.reset_on_wake, device="cpu"))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (key := prefix + "reset_on_wake") in state_dict:
+            self.reset_on_wake = bool(exact.from_state_dict(key, state_dict.pop(key)))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"phases": PhaseTable()})
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The generated class has no importable name, so it is rebuilt from the two that do.

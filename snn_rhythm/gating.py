@@ -1,20 +1,22 @@
-"""Putting rhythms on neurons and models, and taking them off."""
+"""Putting a rhythm on a neuron, taking it off, and watching its steps."""
 
-from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch import nn
 
-from snn_rhythm.adapter import Gated, bare_class_of, gated_class
+from snn_rhythm.adapter import Gated, gated_class
 from snn_rhythm.errors import UnsupportedNeuronError
-from snn_rhythm.registry import adapter_for, named_neurons
+from snn_rhythm.phase import PhaseTable
+from snn_rhythm.registry import adapter_for, supported_neurons
 from snn_rhythm.rhythm import Rhythm
+from snn_rhythm.step import Observation
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_GATE_ATTRIBUTES = ("rhythm", "adapter", "reset_on_wake")
+_GATE_ATTRIBUTES = ("rhythm", "adapter", "reset_on_wake", "phases")
 
 
 def gate(neuron: Module, rhythm: Rhythm, *, reset_on_wake: bool = True) -> Module:
@@ -28,68 +30,25 @@ def gate(neuron: Module, rhythm: Rhythm, *, reset_on_wake: bool = True) -> Modul
     """
     if not isinstance(rhythm, Rhythm):
         raise TypeError(f"rhythm must be a snn_rhythm.Rhythm, got {rhythm!r}")
-    _check_gateable(neuron)
+    check_gateable(neuron)
     adapter = adapter_for(neuron)
     tensor = next(neuron.parameters(), next(neuron.buffers(), None))
     gated: Any = neuron
     gated.__class__ = gated_class(gated.__class__, cast(type, adapter.mixin))
-    gated.adapter, gated.reset_on_wake = adapter, reset_on_wake
+    gated.adapter, gated.reset_on_wake, gated.phases = adapter, reset_on_wake, PhaseTable()
     gated.rhythm = rhythm if tensor is None else rhythm.to(tensor.device)
     gated.on_gate()
     return neuron
 
 
-def gate_model(
-    model: Module,
-    *,
-    layers: str | Iterable[str] | Mapping[str, Mapping[str, Any] | Rhythm] = "*",
-    seed: int = 0,
-    reset_on_wake: bool = True,
-    **settings: Any,
-) -> Module:
-    """Gate the neurons of `model` in place, and return it. If any layer is refused, none is changed.
-
-    Args:
-        model: Any module.
-        layers: Names from `model.named_modules()`, with shell wildcards. A mapping gives each name a `Rhythm`, or
-            settings of its own (`reset_on_wake` among them); of several matches the last one counts.
-        seed: Each layer draws from a seed of its own, derived from this one and its place in the model.
-        reset_on_wake: As in `gate`.
-        **settings: `period`, `duty`, `phase`, `min_on` and `per_channel`, as in `Rhythm`.
-    """
-    if not isinstance(layers, Mapping):
-        layers = {pattern: {} for pattern in ([layers] if isinstance(layers, str) else layers)}
-    neurons = dict(named_neurons(model))
-    if not neurons:
-        raise ValueError(f"{type(model).__name__} contains no known neuron; see snn_rhythm.register")
-    chosen: dict[str, Mapping[str, Any] | Rhythm] = {}
-    for pattern, own in layers.items():
-        matches = [name for name in neurons if fnmatchcase(name, pattern)]
-        if not matches:
-            raise ValueError(f"no neuron matches {pattern!r}; the model's neurons are {list(neurons)}")
-        chosen |= dict.fromkeys(matches, own)
-    if not chosen:
-        raise ValueError(f"layers is empty; the model's neurons are {list(neurons)}")
-    Rhythm(seed=seed, **settings)  # Refuses bad settings even where every layer overrides them.
-
-    planned = []
-    for place, (name, neuron) in enumerate(neurons.items()):
-        if name not in chosen:
-            continue
-        try:
-            _check_gateable(neuron)
-        except (UnsupportedNeuronError, ValueError) as error:
-            raise type(error)(f"layer {name!r}: {error}") from None
-        own = chosen[name]
-        if isinstance(own, Rhythm):
-            planned.append((neuron, own, reset_on_wake))
-        else:
-            options = {"seed": layer_seed(seed, place), **settings, **own}
-            wake = options.pop("reset_on_wake", reset_on_wake)
-            planned.append((neuron, Rhythm(**options), wake))
-    for neuron, rhythm, wake in planned:
-        gate(neuron, rhythm, reset_on_wake=wake)
-    return model
+def check_gateable(neuron: nn.Module) -> None:
+    """Raise unless `gate` can take `neuron`."""
+    if isinstance(neuron, Gated):
+        raise ValueError(f"this {neuron.bare_class.__name__} is already gated; snn_rhythm.ungate removes its rhythm")
+    adapter_for(neuron).check(neuron)
+    for name in (*_GATE_ATTRIBUTES, "clock", "observers"):
+        if hasattr(neuron, name):
+            raise UnsupportedNeuronError(f"{type(neuron).__name__} has an attribute {name!r}, which the gate needs")
 
 
 def layer_seed(seed: int, place: int) -> int:
@@ -103,42 +62,27 @@ def ungate(model: Module) -> Module:
         neuron.on_ungate()
         for name in _GATE_ATTRIBUTES:
             delattr(neuron, name)
+        vars(neuron).pop("observers", None)
         neuron.__class__ = neuron.bare_class  # type: ignore[assignment]
     return model
 
 
 def reset(model: nn.Module) -> None:
     """Clear the state and the clock of every neuron in `model`, at any depth, and of no other model."""
-    for _, neuron in named_neurons(model):
-        try:
-            adapter = adapter_for(neuron)
-        except UnsupportedNeuronError:
-            continue  # Such layers take whole sequences, and keep nothing between calls.
-        adapter.reset(neuron)
+    for _, neuron in supported_neurons(model):  # The others take whole sequences, and keep nothing between calls.
+        adapter_for(neuron).reset(neuron)
 
 
-def summary(model: nn.Module) -> str:
-    """A table of the model's neuron layers and their rhythms."""
-    rows = [("layer", "neuron", "rhythm")]
-    for name, neuron in named_neurons(model):
-        rhythm = "not gated"
-        if isinstance(neuron, Gated):
-            rhythm = neuron.rhythm.extra_repr() + ("" if neuron.reset_on_wake else ", reset_on_wake=False")
-        rows.append((name or "(model)", bare_class_of(neuron).__name__, rhythm))
-    return table(rows)
+def observe(model: Module, observer: Callable[[str, Observation], Observation]) -> Module:
+    """Pass every step of `model`'s neurons, with its layer's name, through `observer`, in place.
 
-
-def table(rows: Iterable[tuple[str, ...]]) -> str:
-    """Rows of text as left-aligned columns."""
-    rows = list(rows)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _check_gateable(neuron: nn.Module) -> None:
-    if isinstance(neuron, Gated):
-        raise ValueError(f"this {neuron.bare_class.__name__} is already gated; snn_rhythm.ungate removes its rhythm")
-    adapter_for(neuron).check(neuron)
-    for name in (*_GATE_ATTRIBUTES, "clock"):
-        if hasattr(neuron, name):
-            raise UnsupportedNeuronError(f"{type(neuron).__name__} has an attribute {name!r}, which the gate needs")
+    Bare neurons get an open gate for the purpose, unless they cannot be gated. Observed layers run step by step.
+    """
+    for name, neuron in supported_neurons(model):
+        if not isinstance(neuron, Gated):
+            try:
+                gate(neuron, Rhythm.always_on())
+            except UnsupportedNeuronError:
+                continue
+        neuron.observers = (*neuron.observers, functools.partial(observer, name))  # type: ignore[assignment, misc]
+    return model

@@ -88,6 +88,15 @@ def named_neurons(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.
     return ((name, module) for name, module in model.named_modules(prefix=prefix) if is_neuron(module))
 
 
+def supported_neurons(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The same, without those that are refused."""
+    return (pair for pair in model.named_modules() if isinstance(_find(type(pair[1]).__mro__), Adapter))
+
+
+def adapters_in(model: nn.Module) -> list[Adapter]:
+    return [adapter_for(neuron) for _, neuron in supported_neurons(model)]
+
+
 def _add(key: type | str, entry: Adapter | str) -> None:
     if key in _entries:
         raise ValueError(f"{key} is already registered")
@@ -95,7 +104,7 @@ def _add(key: type | str, entry: Adapter | str) -> None:
 
 
 def _find(classes: Iterable[type]) -> Adapter | str | None:
-    _load_plugins()
+    load_plugins()
     for cls in classes:
         for key in (cls, f"{cls.__module__}.{cls.__qualname__}"):
             if key in _entries:
@@ -103,7 +112,8 @@ def _find(classes: Iterable[type]) -> Adapter | str | None:
     return None
 
 
-def _load_plugins() -> None:
+def load_plugins() -> None:
+    """Import every installed adapter, once."""
     global _plugins_loaded
     with _plugin_lock:
         if _plugins_loaded:

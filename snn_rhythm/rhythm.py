@@ -1,5 +1,6 @@
 """A fixed on/off square wave for each neuron of a layer."""
 
+import copy
 import math
 from collections.abc import Sequence
 from numbers import Integral
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn_rhythm import rules
+from snn_rhythm import exact, private, rules
+from snn_rhythm.exact import Exact
 from snn_rhythm.rules import Range, Ranges, Rounding, Steps
 
 Size = int | Sequence[int]
@@ -33,6 +35,8 @@ class Rhythm(nn.Module):
     shift: Tensor
     wrap: Tensor
     seed: Tensor
+    reason = ""
+    """Why `gate_model` chose it."""
 
     def __init__(
         self,
@@ -53,6 +57,7 @@ class Rhythm(nn.Module):
             self.register_buffer(name, torch.empty(0, dtype=torch.long))
         self.register_buffer("wrap", torch.tensor(0))
         self.register_buffer("seed", torch.tensor(_whole("seed", seed, least=0)))
+        self._protect()
         if size is not None:
             self._sample(_shape(size))
 
@@ -106,6 +111,31 @@ class Rhythm(nn.Module):
         self.require_size()
         return (self.on / self.period).mean().item()
 
+    @property
+    def is_always_on(self) -> bool:
+        """Whether no neuron is ever off."""
+        return self.size is not None and (self.period.is_meta or torch.equal(self.on, self.period))
+
+    def never_on(self, steps: int, features: Sequence[int] | None = None) -> int:
+        """How many neurons of a layer of shape `features` are off for the first `steps` steps.
+
+        An unsized rhythm stays so. Without `features` it is counted for a layer of 1000.
+        """
+        sized = copy.deepcopy(self)
+        features = features or self.size or (1000,)
+        shape = sized.fit(features)
+        first_on = torch.where(sized.at(0), 0, sized.shift % sized.period)
+        return int(((first_on >= steps) | (sized.on == 0)).view(shape).expand(*features).sum())
+
+    def open(self) -> "Rhythm":
+        """Turn every neuron on for good, in place. The settings stay, for state dicts that hold only a seed."""
+        self._store(rules.checked_steps(1, 1, 0))
+        return self
+
+    def version(self) -> list[tuple[int, int]]:
+        """Changes whenever the waves do, and is quick to find."""
+        return [(id(buffer), private.version(buffer)) for buffer in private.buffers_of(self).values()]
+
     def at(self, t: int | Tensor) -> Tensor:
         """Which neurons are on at step `t`: bool [*size]. A tensor `t` broadcasts against that shape."""
         self.require_size()
@@ -137,11 +167,19 @@ class Rhythm(nn.Module):
                 return size + ones if by_channel else ones + size
         elif len(size) <= len(features) and all(a in (1, b) for a, b in zip(size[::-1], features[::-1], strict=False)):
             return size
-        raise ValueError(f"the rhythm's size {size} does not fit a layer of shape {features}")
+        same_channels = len(size) == len(features) > 1 and size[0] == features[0]
+        advice = (
+            "For images of any size, gate with per_channel=True."
+            if same_channels
+            else "If one neuron object serves layers of different widths, give each layer an object of its own."
+        )
+        raise ValueError(f"the rhythm's size {size} does not fit a layer of shape {features}. {advice}")
 
     def extra_repr(self) -> str:
         if self.size is None:
             return f"sized at first use, period={self.ranges.period}, duty={self.ranges.duty}"
+        if self.is_always_on:
+            return "always on"
         return f"size={self.size}, period={self.period.min()}..{self.period.max()}, mean_duty={self.mean_duty:.3f}"
 
     def require_size(self) -> None:
@@ -156,18 +194,71 @@ class Rhythm(nn.Module):
         # The first use may be a validation pass, and inference tensors could not be loaded into later.
         with torch.inference_mode(False):
             for name, values in reversed(steps._asdict().items()):  # `period` last: other threads go by it.
-                setattr(self, name, values.to(self.seed.device, copy=True))
+                setattr(self, name, Exact.of(values.to(self.seed.device, copy=True)))
+
+    def _protect(self) -> None:
+        with torch.inference_mode(False):
+            for name, buffer in list(self.named_buffers(remove_duplicate=False)):
+                setattr(self, name, Exact.of(buffer.clone() if buffer.is_inference() else buffer))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "Rhythm":
+        super()._apply(fn, recurse)
+        self._protect()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._protect()
+
+    def _settings(self) -> Tensor:
+        ranges = [*self.ranges.period, *self.ranges.duty, *self.ranges.phase]
+        return torch.tensor([*ranges, self.min_on, self.per_channel], dtype=torch.float64, device="cpu")
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars or self.seed.is_meta:  # Tracers ask for the buffers themselves.
+            return
+        for name in (*Steps._fields, "wrap"):
+            # A lone zero stands for "not sized yet", since it can be averaged with waves of any size.
+            values = getattr(self, name)
+            destination[prefix + name] = exact.for_state_dict(values if values.numel() else values.sum())
+        # Only these four bytes reach the generator. Each is exact in any floating-point type.
+        seed = torch.tensor(list((int(self.seed) % 2**32).to_bytes(4, "little")), device="cpu")
+        destination[prefix + "seed"] = exact.for_state_dict(seed)
+        destination[prefix + "settings"] = self._settings()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        keys = [prefix + name for name in Steps._fields]
         if not any(key.startswith(prefix) for key in state_dict):
             return  # Weights of the ungated model: the rhythm stays as it is.
-        size = self.size
+        size, before = self.size, [getattr(self, name) for name in Steps._fields]
+        if (key := prefix + "settings") in state_dict:
+            self._adopt(state_dict.pop(key))
+        for name in self._buffers:
+            if (key := prefix + name) in state_dict:
+                state_dict[key] = exact.from_state_dict(key, state_dict[key])
+        if (key := prefix + "seed") in state_dict and state_dict[key].ndim:
+            state_dict[key] = torch.tensor(int.from_bytes(state_dict[key].tolist(), "little"), device="cpu")
+        keys = [prefix + name for name in Steps._fields]
         if all(key in state_dict for key in keys):
-            self._store(Steps(*(state_dict[key].long() for key in keys)))
+            if not state_dict[keys[0]].any():
+                state_dict.update({key: state_dict[key].new_empty(0) for key in keys})
+            self._store(Steps(*(state_dict[key] for key in keys)))
         super()._load_from_state_dict(state_dict, prefix, *args)
-        if self.size is None and size is not None:
+        self._protect()
+        if self.size is None and size:
             self._sample(size)  # Saved before its first use, so the seed stands for the waves.
+        if before[0].is_meta or not all(map(torch.equal, before, (self.period, self.on, self.shift))):
+            self.reason = ""
+
+    def _adopt(self, settings: Tensor) -> None:
+        # Settings that differ only by rounding stay as they are, since on-steps are rounded down from them.
+        if not torch.allclose(
+            settings.cpu().double(), self._settings(), rtol=4 * torch.finfo(settings.dtype).eps + 1e-6
+        ):
+            low, high, *shares, min_on, per_channel = settings.tolist()
+            duty, phase = (tuple(min(share, 1.0) for share in pair) for pair in (shares[:2], shares[2:]))
+            self.ranges = Ranges.checked((round(low), round(high)), duty, phase)  # type: ignore[arg-type]
+            self.min_on, self.per_channel = round(min_on), bool(round(per_channel))
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -98,7 +98,7 @@ class Sequential(nn.Sequential):
     def _run(self, x: Tensor, state: StreamState, keep_state: bool) -> tuple[Tensor, dict[str, dict[str, Tensor]]]:
         _check_sequence(x)
         stages = list(self.stages())
-        if self.engine == "reference":
+        if self.engine == "reference" or any(getattr(part, "observers", ()) for part in self.modules()):
             return reference.run(stages, x, state.layers, state.t)
         strict = self.engine == "fused"
         run = FusedRun(x, state.layers, state.t, strict, keep_state, unverified_devices=strict)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from snn_rhythm.adapter import Role, State, features_of
 from snn_rhythm.gating import gate
+from snn_rhythm.phase import Phase
 from snn_rhythm.registry import adapter_for
 from snn_rhythm.rhythm import Rhythm
 from snn_rhythm.sequential import Sequential, StreamState
@@ -50,38 +51,47 @@ def check_always_on(make: Factory, x: Tensor) -> None:
 
 
 def check_silence_and_holding(make: Factory, x: Tensor) -> None:
-    """An off neuron emits no spike, or its held voltage, and its held variables keep every bit."""
-    neuron, rhythm = _build(make), _uneven_rhythm()
+    """An off neuron emits no spike, or its held voltage. Its held variables keep every bit, and free ones run on."""
+    neuron, twin, rhythm = _build(make), _build(make), _uneven_rhythm()
     adapter = adapter_for(gate(neuron, rhythm))
+    gate(twin, rhythm)
     state = adapter.initial_state(neuron, x[0])
-    output, new = adapter.step(neuron, x[0], state, None)
-    voltage = next((name for name in new if new[name] is output and adapter.role(neuron, name) is not Role.SPIKE), None)
+    shape = rhythm.fit(features_of(state))
     for t, step in enumerate(x):
+        on = rhythm.at(t).view(shape)
+        # The bare equations, which may consult the gate but are not held by it.
+        bare_output, bare = adapter.step(twin, step, state, Phase(on, None))
         output, new = adapter.call(neuron, step, state, t)
-        off = ~rhythm.at(t).view(rhythm.fit(features_of(new)))
-        resting = new[voltage] if voltage else 0
-        _require(not (off & (output != resting)).any(), f"an off neuron emitted at step {t}")
+        resting = {Role.HELD: state, Role.SPIKE: dict.fromkeys(state, 0), Role.FREE: bare}
+        expected = {name: resting[adapter.role(neuron, name)][name] for name in state}
+        expected_output = next((expected[name] for name in state if bare[name] is bare_output), 0)
+        _require(not (~on & (output != expected_output)).any(), f"an off neuron emitted at step {t}")
         for name, value in new.items():
-            expected = {Role.HELD: state[name], Role.SPIKE: 0, Role.FREE: value}[adapter.role(neuron, name)]
-            _require(not (off & (value != expected)).any(), f"{name} is wrong in an off neuron at step {t}")
+            _require(not (~on & (value != expected[name])).any(), f"{name} is wrong in an off neuron at step {t}")
         state = new
 
 
 def check_own_time(make: Factory, x: Tensor) -> None:
     """On its on-steps the neuron gives what the bare neuron gives when fed only those steps.
 
-    The law covers neurons whose variables are all held: a spike that feeds back and a free-running trace both
-    notice a pause. For other neurons this check passes at once.
+    A pause leaves two marks on the bare neuron: spikes that feed back are gone, and free variables have run on.
     """
-    bare = _build(make)
-    adapter = adapter_for(bare)
-    if any(adapter.role(bare, name) is not Role.HELD for name in adapter.initial_state(bare, x[0])):
-        return
-    rhythm = Rhythm.from_steps(period=5, on=2, shift=1)
-    on = rhythm.mask(len(x))
-    gated = Sequential(gate(_build(make), rhythm), engine="reference")
-    expected = Sequential(bare, engine="reference")(x[on])
-    _require_close({"the output on the on-steps": gated(x)[on]}, {"the output on the on-steps": expected}, 1e-5)
+    bare, rhythm = _build(make), Rhythm.from_steps(period=5, on=2, shift=1)
+    adapter, on = adapter_for(bare), rhythm.mask(len(x))
+    state, outputs = adapter.initial_state(bare, x[0]), []
+    roles = {name: adapter.role(bare, name) for name in state}
+    dormant = gate(_build(make), rhythm)
+    for step, is_on in zip(x, on, strict=True):
+        if is_on:
+            output, state = adapter.step(bare, step, state, None)
+            outputs.append(output)
+        else:
+            new = adapter.step(dormant, step, state, Phase(is_on, None))[1]
+            state |= {name: new[name] for name, role in roles.items() if role is Role.FREE}
+            state |= {name: torch.zeros_like(new[name]) for name, role in roles.items() if role is Role.SPIKE}
+    expected = {"the output on the on-steps": torch.stack(outputs), **state}
+    y, last = Sequential(gate(_build(make), rhythm), engine="reference").stream(x)
+    _require_close({"the output on the on-steps": y[on], **last.layers["0"]}, expected, 1e-5)
 
 
 def check_engines_agree(net: Sequential, x: Tensor, state: StreamState | None = None, tolerance: float = 1e-4) -> None:

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
+from snn_rhythm import clock
 from snn_rhythm.adapter import bare_class_of
 from snn_rhythm.conventions import TupleAdapter, TupleGate
+from snn_rhythm.conventions.tuples import flatten
 from snn_rhythm.errors import UnsupportedNeuronError
+from snn_rhythm.private import tree_map
 from snn_rhythm.registry import refuse, register_adapter
 
 
@@ -44,18 +46,22 @@ class NorseSequenceGate(TupleGate):
 
     def forward(self, input_tensor: Tensor, state: Any = None, t: int | Tensor | None = None) -> tuple[Tensor, Any]:
         """[T, B, ...] in and out. `t` overrides the number of the first step."""
+        step = None if state is None else clock.step_of(flatten(state).values())
+        if step is not None and step.ndim:
+            raise ValueError("this state has a time axis, as record_states=True gives it; pass only its last step")
         outputs, states = [], []
-        for step in range(len(input_tensor)):
-            output, state = self.gated_step(input_tensor[step], state, t if step == 0 else None)
+        for index, x in enumerate(input_tensor):
+            output, state = self.advance(x, state, t if index == 0 else None)
             outputs.append(output)
             if self.record_states:
                 states.append(state)
-        return torch.stack(outputs), tree_map(lambda *steps: torch.stack(steps), *states) if states else state
+        return torch.stack(outputs), tree_map(_recorded, *states) if states else state
 
-    def gated_step(self, x: Tensor, state: Any, t: int | Tensor | None) -> tuple[Tensor, Any]:
-        if hasattr(state, "bare_type") and state.t.ndim:
-            raise ValueError("this state has a time axis, as record_states=True gives it; pass only its last step")
-        return super().gated_step(x, state, t)
+
+def _recorded(*steps: Tensor) -> Tensor:
+    """[T, B, ...], each row of which keeps its step."""
+    clocks = [clock.step_of([value]) for value in steps]
+    return torch.stack(steps) if clocks[0] is None else clock.stamp(torch.stack(steps), torch.stack(clocks))
 
 
 class NorseSequenceAdapter(NorseCellAdapter):

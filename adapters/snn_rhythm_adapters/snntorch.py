@@ -1,68 +1,48 @@
 """snnTorch's neurons. Classes are registered by name, so that those missing from an older release cost nothing."""
 
-import weakref
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-import torch
+import snntorch
+from snntorch import utils
 from torch import Tensor, nn
 
-from snn_rhythm.adapter import Gated, Phase, Role, State, bare_class_of
+from snn_rhythm.adapter import Gated, Role, State, bare_class_of
 from snn_rhythm.conventions import AttributeAdapter, AttributeGate
 from snn_rhythm.errors import UnsupportedNeuronError
-from snn_rhythm.registry import refuse, register_adapter
+from snn_rhythm.neurons import Neuron
+from snn_rhythm.phase import Phase
+from snn_rhythm.private import buffers_of
+from snn_rhythm.registry import adapter_for, refuse, register_adapter
 
 
-class _ResetListener:
-    """Stands in snnTorch's list of neurons, to notice `snntorch.utils.reset`.
+def _also_resetting_ours(find_classes: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(find_classes)
+    def find_and_reset(net: nn.Module) -> None:
+        for module in net.modules():
+            if isinstance(module, Gated | Neuron):
+                adapter_for(module).reset(module)
+        find_classes(net)
 
-    That function assigns zeros to the buffers of every listed neuron. The neuron cannot tell this from a user's
-    assignment, but nothing else ever writes to the listener.
-    """
+    return find_and_reset
 
-    _neuron: "weakref.ref[SnnTorchGate]"
 
-    def __init__(self, neuron: "SnnTorchGate") -> None:
-        vars(self)["_neuron"] = weakref.ref(neuron)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Passes snnTorch's isinstance checks for as long as the neuron lives and is gated."""
-        neuron = self._neuron()
-        return neuron.bare_class if isinstance(neuron, Gated) else _ResetListener
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._neuron(), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if neuron := self._neuron():
-            neuron.adapter.reset(neuron)
+# `utils.reset` knows a fixed list of classes, and misses copies. This is the one call in it that is given the model,
+# and replacing `reset` itself would not reach those who have already imported it by name.
+utils._layer_check = _also_resetting_ours(utils._layer_check)
 
 
 class SnnTorchGate(AttributeGate):
-    """Adds snnTorch's ways of resetting, and the choice over its delayed reset."""
+    """Adds the choice over snnTorch's delayed reset."""
 
     gate_phase: Phase | None = None
 
-    def on_gate(self) -> None:
-        super().on_gate()
-        self._listen_for_resets()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._listen_for_resets()
-
-    def _listen_for_resets(self) -> None:
-        listed: Any = self.instances
-        listed[:] = [entry for entry in listed if entry.__class__ is not _ResetListener]
-        listed.append(_ResetListener(self))
-
     def mem_reset(self, mem: Tensor) -> Tensor:
         reset = super().mem_reset(mem)  # type: ignore[misc]
-        may_reset = None if self.gate_phase is None else self.gate_phase.may_reset
-        if may_reset is None or not getattr(self, "reset_delay", True):
-            return reset
-        return torch.where(may_reset, reset, 0)
+        is_delayed = self.gate_phase is not None and getattr(self, "reset_delay", True)
+        return self.gate_phase.wake(reset) if is_delayed else reset  # type: ignore[union-attr]
 
 
 class SnnTorchAdapter(AttributeAdapter):
@@ -85,10 +65,20 @@ class SnnTorchAdapter(AttributeAdapter):
                 "Use inhibition=False, or leave this layer ungated."
             )
 
+    @contextmanager
+    def isolating(self, neurons: Iterable[nn.Module]) -> Iterator[None]:  # type: ignore[override]
+        listed, own = snntorch.SpikingNeuron.instances, set(neurons)
+        others = [entry for entry in listed if entry not in own]
+        listed[:] = [entry for entry in listed if entry in own]
+        try:
+            yield
+        finally:
+            listed[:0] = others
+
     def twin(self, neuron: nn.Module) -> nn.Module:
         twin: Any = super().twin(neuron)
         # snnTorch branches on this buffer, which on a GPU would make the host wait.
-        twin._buffers["reset_mechanism_val"] = twin.reset_dict[twin.reset_mechanism]
+        buffers_of(twin)["reset_mechanism_val"] = twin.reset_dict[twin.reset_mechanism]
         return twin
 
 
@@ -103,8 +93,11 @@ class _LstmAdapter(SnnTorchAdapter):
 
 
 class _ConvLstmAdapter(_LstmAdapter):
+    def needs_wave_per_channel(self, neuron: Any) -> bool:
+        return bool(neuron.max_pool or neuron.avg_pool)
+
     def state_shape(self, neuron: Any, x: Tensor) -> tuple[int, ...]:
-        if (neuron.max_pool or neuron.avg_pool) and hasattr(neuron, "rhythm"):
+        if self.needs_wave_per_channel(neuron) and hasattr(neuron, "rhythm"):
             # Pooling shrinks the spikes but not the state, so only a wave per channel fits both.
             neuron.rhythm.per_channel = True
             if any(length > 1 for length in neuron.rhythm.fit((neuron.out_channels, *x.shape[2:]))[-2:]):

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from snn_rhythm.adapter import Role
-from snn_rhythm.analysis.instrument import Step, instrumented
+from snn_rhythm.analysis.instrument import instrumented
 from snn_rhythm.functional import routed_linear
+from snn_rhythm.step import Observation
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,12 @@ def activity(model: nn.Module, x: Tensor, *, batch_dim: int = 1) -> Activity:
     rates: dict[str, list[float]] = defaultdict(list)
     updated: list[tuple[Tensor, Tensor]] = []
 
-    def count(step: Step) -> Step:
-        on, layer = step.on.expand(step.output.shape), layers[step.layer]
-        rates[step.layer].append(float((step.output != 0).float().mean()) if step.spikes else 0.0)
+    def count(name: str, step: Observation) -> Observation:
+        on, layer = step.on.expand(step.output.shape), layers[name]
+        rates[name].append(float((step.output != 0).float().mean()) if step.spikes else 0.0)
         layer.neuron_updates += int(on.sum()) / samples
-        for name, value in step.state.items():
-            layer.trace_updates += value.numel() / samples * (step.roles[name] is Role.FREE)
+        for variable, value in step.state.items():
+            layer.trace_updates += value.numel() / samples * (step.roles[variable] is Role.FREE)
             if value.requires_grad:
                 updated.append((value, torch.full_like(value, torch.nan)))  # The gate's `where` stops it for held ones.
         return step.mapped(Tensor.detach)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from snn_rhythm.analysis.instrument import Step, instrumented, working_copy
+from snn_rhythm.analysis.instrument import instrumented, working_copy
 from snn_rhythm.gating import reset
+from snn_rhythm.step import Observation
 
 Measure = Callable[[nn.Module, Tensor], Tensor | float]
 Bounds = tuple[float, float] | None
@@ -131,7 +132,7 @@ def _clipped(noisy: Tensor, x: Tensor, bounds: Bounds) -> Tensor:
 
 
 def _with_spikes_changed(model: nn.Module, change: Callable[[Tensor], Tensor]) -> nn.Module:
-    def on_step(step: Step) -> Step:
+    def on_step(name: str, step: Observation) -> Observation:
         return step.mapped(lambda value: change(value) if value is step.output and step.spikes else value)
 
     return instrumented(model, on_step)

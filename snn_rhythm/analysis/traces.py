@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snn_rhythm.analysis.instrument import Step, instrumented
+from snn_rhythm.analysis.instrument import instrumented
+from snn_rhythm.step import Observation
 
 
 class Trace(NamedTuple):
@@ -50,17 +51,19 @@ def gradient_flow(model: nn.Module, x: Tensor, loss: Callable[[Any], Tensor]) ->
     return {name: torch.stack([next(grads).abs().mean() for _ in steps]) for name, steps in layers.items()}
 
 
-def _steps(model: nn.Module, x: Tensor, prepare: Callable[[Step], Step]) -> tuple[Any, dict[str, list[Step]]]:
+def _steps(
+    model: nn.Module, x: Tensor, prepare: Callable[[Observation], Observation]
+) -> tuple[Any, dict[str, list[Observation]]]:
     layers = defaultdict(list)
 
-    def keep(step: Step) -> Step:
-        layers[step.layer].append(prepare(step))
-        return layers[step.layer][-1]
+    def keep(name: str, step: Observation) -> Observation:
+        layers[name].append(prepare(step))
+        return layers[name][-1]
 
     return instrumented(model, keep)(x), layers
 
 
-def _membrane(step: Step) -> Tensor:
+def _membrane(step: Observation) -> Tensor:
     """The variable named as in snnTorch or Norse, or else the first that is not the output."""
     named = [value for name, value in step.state.items() if name.split(".")[-1] in ("mem", "v")]
     return (named or [value for value in step.state.values() if value is not step.output])[0]

@@ -3,77 +3,79 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import MethodType
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from snn_rhythm.adapter import Adapter, Gated, Phase, Role, State, bare_class_of
+from snn_rhythm import clock, private
+from snn_rhythm.adapter import Adapter, Gated, Role, State, bare_class_of, features_of
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
 from snn_rhythm.errors import UnsupportedNeuronError
+from snn_rhythm.phase import Phase
+from snn_rhythm.step import clocked, gated_step
 
 
 class AttributeGate(Gated):
-    """Keeps the clock on the module, beside the state."""
+    """The gate of a neuron that keeps its last state on the module."""
 
     adapter: "AttributeAdapter"
-    clock: Tensor
-    """The number of the next step. A tensor, so that `torch.compile` does not specialise on its value."""
+
+    @property
+    def clock(self) -> Tensor:
+        """The next step of the state that the module holds."""
+        step = clock.step_of(self.adapter.read(self).values())
+        return clock.FIRST_STEP.clone() if step is None else step
 
     def on_gate(self) -> None:
-        self.register_buffer("clock", self.rhythm.seed.new_zeros(()), persistent=False)
         self.argument_names = self.adapter.argument_names(self)
 
     def on_ungate(self) -> None:
-        del self.clock, self.argument_names
+        self._rewind()
+        del self.argument_names
         vars(self).pop("gate_phase", None)
 
     def reset_mem(self) -> Any:
         """Reset the state as the bare neuron does, and rewind the clock."""
-        self.clock = torch.zeros_like(self.clock)
-        bare_reset = getattr(self.bare_class, "reset_mem", self.adapter.reset)
-        return bare_reset(self)
+        self._rewind()
+        fresh = getattr(self.bare_class, "reset_mem", self.adapter.reset)(self)
+        self.adapter.mark_reset(self)
+        return fresh
+
+    def _offered(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        given = self.adapter.given_state(dict(zip(self.argument_names, args, strict=False), **kwargs))
+        return list((given or self.adapter.read(self)).values())
+
+    def _rewind(self) -> None:
+        self.adapter.write(self, {name: clock.plain(value) for name, value in self.adapter.read(self).items()})
 
     def forward(self, input_: Tensor, *args: Any, t: int | Tensor | None = None, **kwargs: Any) -> Any:
         """One step, with the bare neuron's arguments and results. `t` overrides the clock."""
         adapter = self.adapter
-        own = adapter.read(self)
-        given = adapter.given_state(dict(zip(self.argument_names, args, strict=False)) | kwargs)
-        shape = adapter.state_shape(self, input_)
-        old = {name: value for name, value in (own | given).items() if value.shape == shape}
-        if t is None:
-            _refuse_recomputation()
-            # State of another shape is dropped, as the host does, and time starts again with it.
-            t = self._continued_clock(own, given) if old else torch.zeros_like(self.clock)
-        if len(old) < len(adapter.roles_of(self)):
-            old = adapter.initial_state(self, input_) | old
+        with private.ignoring_subclasses():
+            old, step = adapter.starting_point(self, input_, args, kwargs)
+            if t is None:
+                _refuse_recomputation()
+                if private.is_exporting():
+                    clock.require_traceable(clock.step_of(self._offered(args, kwargs)))
+            now = clock.now(step, t)
+            phase = self.phase_at(now, features_of(old))
+            result, output, new = adapter.run_bare(self, input_, old, phase, args, kwargs)
+            form = adapter.form_of(self, result, output, new)
+            output, state = gated_step(self, input_, old, now, phase, output, new)
+            state = clocked(state, adapter.spikes_of(self), clock.after(now), [input_, output, *old.values()])
+            adapter.write(self, state)
+            return filled(form, output, state)
 
-        phase = self.phase_at(t, old)
-        result, output, new = adapter.run_bare(self, input_, old, phase, args, kwargs)
-        gated_output, state = adapter.hold(self, phase.on, old, output, new)
-        adapter.write(self, state)
-        self.clock = torch.zeros_like(self.clock) + t + 1
-        return self._substitute(result, [(output, gated_output), *((new[name], state[name]) for name in new)])
 
-    def _continued_clock(self, own: State, given: State) -> Tensor:
-        """The clock, or 0 if the caller has replaced a non-zero state with hand-made zeros."""
-        if not own or all(value is own.get(name) for name, value in given.items()):
-            return self.clock
-        given_any, own_any = (torch.stack([value.any() for value in state.values()]).any() for state in (given, own))
-        return self.clock * (given_any | ~own_any)
-
-    def _substitute(self, result: Any, replacements: list[tuple[Tensor, Tensor]]) -> Any:
-        if isinstance(result, tuple):
-            return tuple(self._substitute(item, replacements) for item in result)
-        for bare, gated in replacements:
-            if result is bare:
-                return gated
-        raise UnsupportedNeuronError(
-            f"{self.bare_class.__name__} returns something that is neither its output nor its declared state. "
-            "Declare it with @snn_rhythm.register(state=...)."
-        )
+def filled(form: Any, output: Tensor, state: State) -> Any:
+    """What `forward` returns, from its `AttributeAdapter.form_of`."""
+    if isinstance(form, tuple):
+        return tuple([filled(item, output, state) for item in form])
+    return output if form is None else state[form]
 
 
 class AttributeAdapter(Adapter):
@@ -113,9 +115,9 @@ class AttributeAdapter(Adapter):
     def role(self, neuron: nn.Module, name: str) -> Role:
         return self.roles_of(neuron)[name]
 
-    def is_vetted(self, neuron: nn.Module) -> bool:
-        """Whether the class is known to keep no other state and to change none in place, so needs no watching."""
-        return False
+    def spikes_of(self, neuron: nn.Module) -> list[str]:
+        """The state variables that are the emitted spike."""
+        return [name for name, role in self.roles_of(neuron).items() if role is Role.SPIKE]
 
     def state_shape(self, neuron: nn.Module, x: Tensor) -> tuple[int, ...]:
         """The shape of each state variable, batch included."""
@@ -123,6 +125,19 @@ class AttributeAdapter(Adapter):
 
     def check(self, neuron: nn.Module) -> None:
         self._require_roles(neuron)
+        self._require_known_arguments(neuron)
+
+    def _require_known_arguments(self, neuron: nn.Module) -> None:
+        """A subclass that renames its state would have it passed around the gate."""
+        if self.is_vetted(neuron):
+            return
+        own, *inherited = _signatures(bare_class_of(neuron))
+        lost = [name for names in inherited for name in names if name in self.roles_of(neuron) and name not in own]
+        if lost and own and not getattr(neuron, "init_hidden", False):
+            raise UnsupportedNeuronError(
+                f"{bare_class_of(neuron).__name__}.forward takes {own}, among which the gate cannot find its state. "
+                f"Name the argument {lost[0]!r}, as its base class does."
+            )
 
     def _require_roles(self, neuron: nn.Module) -> None:
         if not self.roles_of(neuron):
@@ -132,16 +147,66 @@ class AttributeAdapter(Adapter):
 
     def initial_state(self, neuron: nn.Module, x: Tensor) -> State:
         self._require_roles(neuron)
+        self._require_known_arguments(neuron)
         shape = self.state_shape(neuron, x)
         return {name: x.new_full(shape, self.initial.get(name, 0.0)) for name in self.roles_of(neuron)}
 
     def argument_names(self, neuron: nn.Module) -> tuple[str, ...]:
         """The names of `forward`'s parameters after the input."""
-        return _parameter_names(bare_class_of(neuron).forward)
+        return _signatures(bare_class_of(neuron))[0]
 
     def given_state(self, arguments: Mapping[str, Any]) -> State:
         """The state among the arguments of a call."""
         return {name: value for name, value in arguments.items() if name in self.roles and value is not None}
+
+    def starting_point(
+        self, neuron: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[State, Any]:
+        """The state from which the call `neuron(x, *args, **kwargs)` starts, and its step (None: fresh)."""
+        given = self.given_state(dict(zip(self._argument_names(neuron), args, strict=False), **kwargs))
+        roles, own = self.roles_of(neuron), {}
+        if len(given) < len(roles):
+            own = self.read(neuron)
+            if not self.is_vetted(neuron):
+                omitted = [name for name in self.returned_names(neuron) if name in own and name not in given]
+                if omitted and not self._remembers(neuron, x, tuple(omitted), args, kwargs):
+                    own = {name: value for name, value in own.items() if name not in omitted}
+                    given = given or dict.fromkeys(omitted, clock.FIRST_STEP)
+        # State of another shape is dropped, as the host does, and time starts again with it.
+        shape = self.state_shape(neuron, x)
+        old = {name: value for name, value in (own | given).items() if value.shape == shape}
+        # What the caller passes says where the sequence stands, whatever the module still holds.
+        passed = [name for name in given if roles[name] is not Role.SPIKE]
+        step = clock.step_of([old[name] for name in passed or old if name in old])
+        return old if len(old) == len(roles) else self.initial_state(neuron, x) | old, step
+
+    def _remembers(self, neuron: nn.Module, x: Tensor, omitted: tuple[str, ...], args: Any, kwargs: Any) -> bool:
+        """Whether state that a call omits is taken from the module. A subclass may take zeros instead."""
+        known = _REMEMBERS.setdefault(neuron, {})
+        if omitted not in known:
+            state = self.initial_state(neuron, x)
+            state |= {name: torch.full_like(state[name], torch.nan) for name in omitted}
+            with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
+                new = self.run_bare(self.twin(neuron), x.clone(), state, None, args, kwargs)[2]
+            known[omitted] = any(bool(value.isnan().any()) for value in new.values())
+        return known[omitted]
+
+    def form_of(self, neuron: nn.Module, result: Any, output: Tensor, new: State, nested: bool = False) -> Any:
+        """`result` with the name of each state variable in its place, and None for the output."""
+        if isinstance(result, tuple):
+            return tuple([self.form_of(neuron, item, output, new, nested=True) for item in result])
+        for name, value in new.items():
+            if result is value and (nested or result is not output):
+                return name
+        if result is not output:
+            raise UnsupportedNeuronError(
+                f"{bare_class_of(neuron).__name__} returns something that is neither its output nor its declared "
+                "state. Declare it with @snn_rhythm.register(state=...)."
+            )
+        return None
+
+    def _argument_names(self, neuron: nn.Module) -> tuple[str, ...]:
+        return neuron.argument_names if isinstance(neuron, AttributeGate) else self.argument_names(neuron)
 
     def state_arguments(self, neuron: nn.Module, state: State) -> tuple[Any, ...]:
         """The arguments after the input that pass `state` to `forward`."""
@@ -151,42 +216,57 @@ class AttributeAdapter(Adapter):
 
     def returned_names(self, neuron: nn.Module) -> list[str]:
         """The state variables with which a tuple returned by `forward` ends."""
-        names = neuron.argument_names if isinstance(neuron, AttributeGate) else self.argument_names(neuron)
-        return [name for name in names if name in self.roles_of(neuron)]
+        return [name for name in self._argument_names(neuron) if name in self.roles_of(neuron)]
 
     def read(self, neuron: nn.Module) -> State:
         """The state that the module holds now."""
-        values = {name: getattr(neuron, name, None) for name in self.roles_of(neuron)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        buffers, state = private.buffers_of(neuron), {}
+        for name in self.roles_of(neuron):
+            value = buffers[name] if name in buffers else getattr(neuron, name, None)
+            if isinstance(value, Tensor):
+                state[name] = value
+        return state
 
     def write(self, neuron: nn.Module, state: State) -> None:
         """Put `state` on the module."""
+        buffers = private.buffers_of(neuron)
         for name, value in state.items():
-            setattr(neuron, name, value)
+            if name in buffers:
+                buffers[name] = value
+            else:
+                setattr(neuron, name, value)
 
     def reset(self, neuron: nn.Module) -> None:
         self._require_roles(neuron)
         state = self.read(neuron)
         self.write(neuron, {name: value.new_full((), self.initial.get(name, 0.0)) for name, value in state.items()})
-        if isinstance(neuron, AttributeGate):
-            neuron.clock = torch.zeros_like(neuron.clock)
+        self.mark_reset(neuron)
+
+    def mark_reset(self, neuron: nn.Module) -> None:
+        """Let an exporter know that the module's state, which has just been reset, is at step 0 in every run."""
+        if isinstance(neuron, Gated) and private.is_exporting():
+            for value in self.read(neuron).values():
+                clock.stamp(value, clock.after(None))
 
     def step(self, neuron: nn.Module, x: Tensor, state: State, phase: Phase | None) -> tuple[Tensor, State]:
         return self.run_bare(self.twin(neuron), x, state, phase, self.state_arguments(neuron, state), {})[1:]
 
     def call(self, neuron: nn.Module, x: Tensor, state: State, t: int) -> tuple[Tensor, State]:
-        hooked = neuron._forward_hooks or neuron._forward_pre_hooks
+        hooked = private.has_own_hooks(neuron) or private.has_global_hooks() or "forward" in vars(neuron)
         module = neuron if hooked else self.twin(neuron)  # Hooks expect the module that they were put on.
         arguments = self.state_arguments(neuron, state)
         if not isinstance(module, Gated):
             return self.run_bare(module, x, state, None, arguments, {}, hooks=True)[1:]
         self.write(module, state)
-        return self._split(module, module(x, *arguments, t=t))
+        output, new = self._split(module, module(x, *arguments, t=t))
+        if module is neuron:  # It goes on holding these very tensors.
+            return clock.plain(output), {name: clock.plain(value) for name, value in new.items()}
+        return clock.unstamp(output), {name: clock.unstamp(value) for name, value in new.items()}
 
     def twin(self, neuron: nn.Module) -> nn.Module:
         """A copy that shares the neuron's parameters, and can be stepped without changing it."""
         twin = object.__new__(type(neuron))
-        vars(twin).update(vars(neuron), _buffers=dict(neuron._buffers))
+        vars(twin).update(vars(neuron), _buffers=dict(private.buffers_of(neuron)))
         for name, value in vars(neuron).items():
             if isinstance(value, MethodType) and value.__self__ is neuron:
                 vars(twin)[name] = MethodType(value.__func__, twin)
@@ -205,17 +285,29 @@ class AttributeAdapter(Adapter):
         """Run the bare `forward` from `state`. Returns its result, and the output and the new state."""
         forward = neuron if hooks else functools.partial(bare_class_of(neuron).forward, neuron)
         if isinstance(neuron, Gated):
-            neuron.gate_phase = phase  # type: ignore[assignment]
+            vars(neuron)["gate_phase"] = phase
         if self.is_vetted(neuron):
             self.write(neuron, state)
             result = forward(x, *args, **kwargs)
-        else:
-            # Unknown code may update its state in place, and the gate still needs the old values.
-            self.write(neuron, {name: value.clone() for name, value in state.items()})
-            args, kwargs = torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
-            with refusing_undeclared_state(neuron, [*state, *self.scratch]):
-                result = forward(x, *args, **kwargs)
-        return result, *self._split(neuron, result)
+            return result, *self._split(neuron, result)
+        # Unknown code may update its state in place, and the gate still needs the old values.
+        before = {name: value.clone() for name, value in state.items()}
+        self.write(neuron, before)
+        args, kwargs = private.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+        with refusing_undeclared_state(neuron, [*state, *self.scratch]):
+            result = forward(x, *args, **kwargs)
+        output, new = self._split(neuron, result)
+        passed = self.given_state(dict(zip(self._argument_names(neuron), args, strict=False), **kwargs))
+        for name, kept in self.read(neuron).items():
+            # A subclass may return its state altered, but only to a caller who passes it back.
+            is_elsewhere = kept is not new[name] and kept is not before[name]
+            if is_elsewhere and (name not in passed or any(kept is leaf for leaf in private.tree_leaves(result))):
+                raise UnsupportedNeuronError(
+                    f"{bare_class_of(neuron).__name__}.forward does not return {name} where its base class does. "
+                    f"Return the output first and then the state, {tuple(self.returned_names(neuron))}, "
+                    "and pass the state back. Declare any further state with @snn_rhythm.register(state=...)."
+                )
+        return result, output, new
 
     def _split(self, neuron: nn.Module, result: Any) -> tuple[Tensor, State]:
         state = self.read(neuron)
@@ -225,13 +317,20 @@ class AttributeAdapter(Adapter):
         return returned[0], state | dict(zip(self.returned_names(neuron)[::-1], returned[::-1], strict=False))
 
 
+_REMEMBERS: "WeakKeyDictionary[nn.Module, dict[tuple[str, ...], bool]]" = WeakKeyDictionary()
+
+
 @functools.cache
-def _parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(forward).parameters)[2:]
+def _signatures(neuron_class: type) -> list[tuple[str, ...]]:
+    """The arguments after the input of each `forward` among the bases, but for those that only pass `*args` on."""
+    forwards = [vars(base)["forward"] for base in neuron_class.__mro__ if "forward" in vars(base)]
+    parameters = [list(inspect.signature(forward).parameters.values())[1:] for forward in forwards]
+    named = [each[1:] for each in parameters if not any(one.kind is one.VAR_POSITIONAL for one in each[:2])]
+    return [tuple(one.name for one in each if one.kind is not one.VAR_KEYWORD) for each in named] or [()]
 
 
 def _refuse_recomputation() -> None:
-    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+    if private.in_backward_pass():
         raise RuntimeError(
             "a gated neuron was called during the backward pass, as activation checkpointing does, "
             "and its clock has moved on since. Pass the state and the step explicitly: lif(x, mem, t=step)."

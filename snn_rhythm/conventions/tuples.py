@@ -1,61 +1,44 @@
 """Neurons in Norse's style: `output, state = cell(x, state)`, with a named tuple that the caller keeps."""
 
 from abc import abstractmethod
-from collections import namedtuple
-from typing import Any, cast
+from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from snn_rhythm.adapter import Adapter, Gated, Phase, Role, State, bare_class_of
+from snn_rhythm import clock, private
+from snn_rhythm.adapter import Adapter, Gated, Role, State, bare_class_of, features_of
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
+from snn_rhythm.phase import Phase
+from snn_rhythm.step import clocked, gated_step
 
 
 class TupleGate(Gated):
-    """Carries the clock in the state, as a last field `t`, so that `state=None` resets both."""
+    """The gate of a neuron whose caller keeps the state, and with it the clock."""
 
     adapter: "TupleAdapter"
-    _last_step: tuple[StorageWeakRef, Tensor] | None = None
 
     def forward(self, input_tensor: Tensor, state: Any = None, t: int | Tensor | None = None) -> tuple[Tensor, Any]:
         """One step. `t` overrides the clock in `state`."""
-        return self.gated_step(input_tensor, state, t)
+        return self.advance(input_tensor, state, t)
 
-    def gated_step(self, x: Tensor, state: Any, t: int | Tensor | None) -> tuple[Tensor, Any]:
-        """[B, ...] and a state, clocked or bare or None, to [B, ...] and a clocked state."""
+    def advance(self, x: Tensor, state: Any, t: int | Tensor | None) -> tuple[Tensor, Any]:
+        """[B, ...] and a state, or None, to [B, ...] and the next state."""
         if x.is_sparse:  # torch.where has no sparse form.
-            output, state = self.gated_step(x.to_dense(), state, t)
+            output, state = self.advance(x.to_dense(), state, t)
             return output.to_sparse(), state
-        if state is None:
-            state, clock = self.adapter.initial_tuple(self, x), torch.zeros_like(self.rhythm.seed)
-        elif hasattr(state, "bare_type"):
-            # Through the type, since PyTorch 2.9's compiler would take `state.bare_type` for a method.
-            state, clock = type(state).bare_type(*state[:-1]), state.t
-        else:
-            clock = self._clock_of_bare(state)
-        if t is not None:
-            clock = torch.zeros_like(clock) + t
-        output, new_tuple = self.adapter.checked_step(self, x, state)
-        new = flatten(new_tuple)
-        on = self.phase_at(clock, {"output": output}).on
-        output, held = self.adapter.hold(self, on, flatten(state), output, new)
-        clock = clock + 1
-        if not torch.compiler.is_compiling():
-            self._last_step = _identity_of(held), clock
-        return output, with_clock(unflatten(new_tuple, held), clock)
-
-    def _clock_of_bare(self, state: Any) -> Tensor:
-        """Truncated BPTT often rebuilds the bare tuple from detached fields; that must not lose the phase."""
-        if self._last_step is not None and self._last_step[0] == _identity_of(flatten(state)):
-            return self._last_step[1]
-        return torch.zeros_like(self.rhythm.seed)
-
-    def on_ungate(self) -> None:
-        vars(self).pop("_last_step", None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_last_step": None}
+        adapter = self.adapter
+        with private.ignoring_subclasses():
+            if state is not None and t is None and private.is_exporting():
+                clock.require_traceable(clock.step_of(flatten(state).values()))
+            state = adapter.initial_tuple(self, x) if state is None else state
+            old = flatten(state)
+            now = clock.now(clock.step_of(old.values()), t)
+            output, new_tuple = adapter.checked_step(self, x, state)
+            phase = self.phase_at(now, features_of({"output": output}))
+            output, new = gated_step(self, x, old, now, phase, output, flatten(new_tuple))
+            spikes = [name for name in new if adapter.role(self, name) is Role.SPIKE]
+            new = clocked(new, spikes, clock.after(now), [x, output, *old.values()])
+        return output, with_clock(unflatten(new_tuple, new))
 
 
 class TupleAdapter(Adapter):
@@ -70,10 +53,6 @@ class TupleAdapter(Adapter):
     def bare_step(self, neuron: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
         """One step of the ungated neuron."""
         return bare_class_of(neuron).forward(neuron, x, state)
-
-    def is_vetted(self, neuron: nn.Module) -> bool:
-        """Whether the class is known to keep no state outside its tuple, so needs no watching."""
-        return False
 
     def state_shape(self, neuron: nn.Module, x: Tensor) -> tuple[int, ...]:
         """The shape of each state variable, batch included."""
@@ -96,7 +75,7 @@ class TupleAdapter(Adapter):
         fields = unflatten(self.initial_tuple(neuron, x), state)
         output, new = self.call_module(neuron, x, fields, {"t": t} if isinstance(neuron, Gated) else {})
         values = flatten(new)
-        return output, {name: values[name] for name in state}
+        return output, {name: clock.plain(values[name]) for name in state}
 
     def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, int]) -> tuple[Tensor, Any]:
         """One step through the module's `__call__`."""
@@ -127,23 +106,22 @@ def unflatten(template: Any, state: State, prefix: str = "") -> Any:
     return type(template)(*values)
 
 
-def with_clock(state: Any, t: Tensor) -> Any:
-    """`state` with one more field, `t`."""
-    return _clocked_type(type(state))(*state, t)
+def with_clock(state: Any, t: Tensor | None = None) -> Any:
+    """`state` with a property `t`, its next step. That is `t` if given, else the one that its fields know."""
+    if t is not None:
+        state = unflatten(state, {name: clock.stamp(value.clone(), t) for name, value in flatten(state).items()})
+    bare = getattr(type(state), "bare_type", type(state))
+    if bare not in _clocked_types:
+        _clocked_types[bare] = type(
+            bare.__name__,
+            (bare,),
+            {
+                "bare_type": bare,
+                "t": property(lambda self: clock.now(clock.step_of(flatten(self).values()), None)),
+                "__reduce__": lambda self: (with_clock, (bare(*self),)),
+            },
+        )
+    return _clocked_types[bare](*state)
 
 
 _clocked_types: dict[type, Any] = {}
-
-
-def _clocked_type(bare: Any) -> Any:
-    if bare not in _clocked_types:
-        clocked = cast(Any, namedtuple)(f"Gated{bare.__name__}", [*bare._fields, "t"])
-        clocked.bare_type = bare
-        clocked.__reduce__ = lambda self: (with_clock, (bare(*self[:-1]), self.t))
-        _clocked_types[bare] = clocked
-    return _clocked_types[bare]
-
-
-def _identity_of(state: State) -> StorageWeakRef:
-    """Survives `detach`, and keeps no tensor alive."""
-    return StorageWeakRef(list(state.values())[-1].untyped_storage())

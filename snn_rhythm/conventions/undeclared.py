@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from snn_rhythm import private
 from snn_rhythm.adapter import bare_class_of
 from snn_rhythm.errors import UnsupportedNeuronError
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 @contextmanager
@@ -33,15 +32,15 @@ def _attributes(neuron: nn.Module) -> dict[str, Any]:
     return {
         f"{prefix}.{name}".lstrip("."): value
         for prefix, module in neuron.named_modules()
-        for name, value in (vars(module) | module._buffers).items()
-        if name not in _MODULE_INTERNALS
+        for name, value in (vars(module) | private.buffers_of(module)).items()
+        if name not in private.MODULE_INTERNALS
     }
 
 
 def _mark(value: Any) -> Any:
     """Compares equal for as long as `value` is neither replaced nor changed in place."""
     if isinstance(value, Tensor):
-        return id(value), 0 if value.is_inference() else value._version
+        return id(value), private.version(value)
     if isinstance(value, list | tuple):
         return [_mark(item) for item in value]
     if isinstance(value, dict):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from snn_rhythm.engines.fused import FusedRun
 from snn_rhythm.engines.stage import Stage
-from snn_rhythm.gating import table
+from snn_rhythm.text import table
 
 
 class LayerPlan(NamedTuple):

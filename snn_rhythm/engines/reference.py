@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from snn_rhythm.adapter import State
-from snn_rhythm.conventions import AttributeAdapter, AttributeGate
+from snn_rhythm import clock, private
+from snn_rhythm.adapter import Gated, State
+from snn_rhythm.conventions import AttributeAdapter
 from snn_rhythm.engines.stage import Stage, is_autocast
 from snn_rhythm.layers import FoldTime
 from snn_rhythm.registry import adapter_for, named_neurons
+from snn_rhythm.step import clocked
 
 
 def run(stages: list[Stage], x: Tensor, carried: dict[str, State], start: int) -> tuple[Tensor, dict[str, State]]:
@@ -40,9 +42,10 @@ def _run_block(stage: Stage, x: Tensor, carried: dict[str, State], start: int) -
         return stage.layer(x), {}
     for name, (neuron, adapter) in inner.items():
         adapter.reset(neuron)
-        adapter.write(neuron, carried.get(name, {}))
-        if isinstance(neuron, AttributeGate):
-            adapter.write(neuron, {"clock": neuron.clock + start})
+        own = carried.get(name, {})
+        adapter.write(
+            neuron, clocked(own, [], clock.now(None, start), [*own.values()]) if isinstance(neuron, Gated) else own
+        )
     outputs = [stage.layer(step) for step in x]
     if not isinstance(outputs[0], Tensor):
         raise TypeError(
@@ -50,6 +53,7 @@ def _run_block(stage: Stage, x: Tensor, carried: dict[str, State], start: int) -
             "If it is a neuron, declare its state with @snn_rhythm.register."
         )
     states = {name: adapter.read(neuron) for name, (neuron, adapter) in inner.items()}
+    states = private.tree_map(clock.plain, states)
     for neuron, adapter in inner.values():
         adapter.reset(neuron)
     return torch.stack(outputs), states

@@ -44,7 +44,11 @@ class Stage:
 def has_hooks(module: nn.Module) -> bool:
     """Whether anything listens to calls of `module` or its submodules, so that no call may be skipped."""
     return any(
-        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+        part._forward_hooks
+        or part._forward_pre_hooks
+        or part._backward_hooks
+        or part._backward_pre_hooks
+        or getattr(part, "observers", ())
         for part in module.modules()
     )
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn_rhythm.adapter import Phase, Role, State, bare_class_of
+from snn_rhythm.adapter import Role, State, bare_class_of
 from snn_rhythm.conventions import AttributeAdapter
-from snn_rhythm.registry import register_adapter
+from snn_rhythm.phase import Phase
+from snn_rhythm.registry import load_plugins, register_adapter
 from snn_rhythm.surrogates import Rectangular
 
 PerNeuron = float | Tensor
@@ -49,6 +50,7 @@ class Neuron(nn.Module, ABC):
         super().__init__()
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"size must be a positive whole number, got {size!r}")
+        load_plugins()  # They let the hosts' own resets reach this neuron.
         self.size = self.in_features = size
         self.roles = dict(roles)
         self.initial_values: dict[str, float] = {}
@@ -96,8 +98,7 @@ class Neuron(nn.Module, ABC):
 
     def pending_reset(self, state: State) -> Tensor:
         """1 where this step must reset the membrane."""
-        paid_on_wake = self.gate_phase is None or self.gate_phase.may_reset is None
-        return state["owed" if paid_on_wake else "spk"]
+        return state["owed"] if self.gate_phase is None else self.gate_phase.wake(state["owed"])
 
     def fire(self, mem: Tensor, threshold: PerNeuron) -> State:
         """The `SPIKING_ROLES` part of the new state."""

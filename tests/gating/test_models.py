@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import snn_rhythm as sr
 
 SETTINGS = {"period": (2, 6), "duty": 0.5}
+BOTH = ["1", "3"]
 
 
 def bare_model():
@@ -28,7 +29,7 @@ def bare_model():
 
 
 def model(seed=0):
-    return sr.gate_model(bare_model(), seed=seed, **SETTINGS)
+    return sr.gate_model(bare_model(), layers=BOTH, seed=seed, **SETTINGS)
 
 
 def inputs():
@@ -57,15 +58,15 @@ def test_layers_are_chosen_by_name_with_their_own_settings():
     net = sr.gate_model(bare_model(), layers={"*": {}, "3": {"period": 4, "reset_on_wake": False}}, period=2, duty=0.5)
     run(net)
     assert sr.summary(net).splitlines()[1:] == [
-        "1      Leaky     size=(16,), period=2..2, mean_duty=0.500",
-        "3      Synaptic  size=(16,), period=4..4, mean_duty=0.500, reset_on_wake=False",
+        "1      Leaky     size=(16,), period=2..2, mean_duty=0.500                       your settings",
+        "3      Synaptic  size=(16,), period=4..4, mean_duty=0.500, reset_on_wake=False  your settings",
     ]
 
 
 def test_a_failure_changes_nothing():
     net = nn.Sequential(snn.Leaky(0.9), snn.LeakyParallel(2, 2))
     with pytest.raises(sr.UnsupportedNeuronError, match="layer '1'"):
-        sr.gate_model(net)
+        sr.gate_model(net, steps=9)
     with pytest.raises(ValueError, match=r"no neuron matches 'lif'.*\['0', '1'\]"):
         sr.gate_model(net, layers=["0", "lif"])
     with pytest.raises(ValueError, match="no known neuron"):
@@ -81,14 +82,14 @@ def test_ungate_restores_the_model():
     assert net.state_dict().keys() == bare_model().state_dict().keys()
     assert torch.equal(run(net), run(bare_model()))
     utils.reset(net)
-    assert torch.equal(run(sr.gate_model(net, **SETTINGS)), run(model()))
+    assert torch.equal(run(sr.gate_model(net, layers=BOTH, **SETTINGS)), run(model()))
 
 
 def test_ungated_weights_load_strictly():
     trained, net = bare_model(), model()
     nn.init.normal_(trained[0].weight)
     net.load_state_dict(trained.state_dict())
-    assert torch.equal(run(net), run(sr.gate_model(trained, **SETTINGS)))
+    assert torch.equal(run(net), run(sr.gate_model(trained, layers=BOTH, **SETTINGS)))
 
 
 @pytest.mark.parametrize("source_used", [False, True])
@@ -195,10 +196,13 @@ def test_nir_export_never_drops_the_rhythm():
         return nn.Sequential(nn.Linear(4, 4), snn.Leaky(torch.full((4,), 0.9), torch.ones(4), init_hidden=True))
 
     with pytest.raises(sr.UnsupportedNeuronError, match="NIR has no node for a rhythm"):
-        export_to_nir(sr.gate_model(leaky()), torch.ones(4))
+        export_to_nir(sr.gate_model(leaky(), layers="1", **SETTINGS), torch.ones(4))
     assert nn.Module.__call__.__module__ == "torch.nn.modules.module"
     with pytest.raises(sr.UnsupportedNeuronError, match="NIR has no node for a rhythm"):
-        norse.to_nir(sr.gate_model(norse.SequentialState(nn.Linear(4, 4), norse.LIFCell())), torch.ones(1, 4))
+        norse.to_nir(
+            sr.gate_model(norse.SequentialState(nn.Linear(4, 4), norse.LIFCell()), layers="1", **SETTINGS),
+            torch.ones(1, 4),
+        )
     with pytest.raises(KeyError, match="GatedLeaky"):
-        nirtorch.torch_to_nir(sr.gate_model(leaky()), {snn.Leaky: lambda module: None})
-    assert "LIF" in str(export_to_nir(sr.ungate(sr.gate_model(leaky())), torch.ones(4)))
+        nirtorch.torch_to_nir(sr.gate_model(leaky(), layers="1", **SETTINGS), {snn.Leaky: lambda module: None})
+    assert "LIF" in str(export_to_nir(sr.ungate(sr.gate_model(leaky(), layers="1", **SETTINGS)), torch.ones(4)))

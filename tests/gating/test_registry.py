@@ -50,7 +50,7 @@ def test_state_passed_around_the_gate_is_refused():
     class Unknown(snn.LIF):
         pass
 
-    with pytest.raises(sr.UnsupportedNeuronError, match="neither its output nor its declared state"):
+    with pytest.raises(sr.UnsupportedNeuronError, match="Declare any further state"):
         sr.gate(Extra(0.9), sr.Rhythm())(torch.ones(2, 3))
     with pytest.raises(sr.UnsupportedNeuronError, match="state of Unknown is not known"):
         sr.gate(Unknown(0.9), sr.Rhythm())

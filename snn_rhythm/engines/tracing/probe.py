@@ -161,7 +161,7 @@ class _Splitter(_CallLog):
 
     def __init__(self, probe: Probe, x: Tensor, state: State, phase: Phase, stand_ins: StandIns | None) -> None:
         super().__init__([x, *state.values()])
-        self.follow(tuple(flag for flag in phase if flag is not None))
+        self.follow(tuple(flag for flag in phase[:2] if flag is not None))
         self.probe, self.stand_ins = probe, stand_ins
         self.params: list[Tensor] = []
         self.projections: list[Product] = []

@@ -1,0 +1,62 @@
+"""The gate at one step."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from snn_rhythm import private
+from snn_rhythm.rhythm import Rhythm
+
+_BLOCK = 32
+_MOST_STEPS_KEPT, _MOST_ENTRIES_KEPT = 2048, 1 << 22
+
+
+class Phase(NamedTuple):
+    """Tensors that broadcast against the state."""
+
+    on: Tensor
+    """bool."""
+    may_reset: Tensor | None
+    """Under `reset_on_wake=False`, false where a neuron has just woken and skips its delayed reset. Else None."""
+    is_open: bool = False
+    """Every neuron is on at every step."""
+
+    def wake(self, reset: Tensor) -> Tensor:
+        """What is paid of a delayed reset."""
+        return reset if self.may_reset is None else torch.where(self.may_reset, reset, 0)
+
+
+def phase_of(rhythm: Rhythm, t: int | Tensor, shape: tuple[int, ...], reset_on_wake: bool) -> Phase:
+    """At step `t`, with the waves in `shape`. Steps [T, 1, ...] take a `shape` that starts with T."""
+    may_reset = None if reset_on_wake else (rhythm.at(t - 1) | (t == 0)).view(shape)
+    return Phase(rhythm.at(t).view(shape), may_reset)
+
+
+class PhaseTable:
+    """A layer's recent phases. Computing one takes about as long as a small layer's whole step."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[Any, Any, dict[int, Phase]] = (None, None, {})
+
+    def at(self, rhythm: Rhythm, t: int, features: tuple[int, ...], reset_on_wake: bool) -> Phase:
+        """For a layer of shape `features`."""
+        kept, _, phases = self._kept
+        if kept == (rhythm.version(), features, reset_on_wake) and t in phases:
+            return phases[t]
+        shape = rhythm.fit(features)
+        key = rhythm.version(), features, reset_on_wake
+        if kept != key or len(phases) >= min(_MOST_STEPS_KEPT, _MOST_ENTRIES_KEPT // rhythm.period.numel()):
+            phases = {}
+        with torch.inference_mode(False):
+            steps = torch.arange(t, t + _BLOCK, device=rhythm.period.device).view(-1, *[1] * rhythm.period.ndim)
+            on, may_reset = phase_of(rhythm, steps, (_BLOCK, *shape), reset_on_wake)[:2]
+            is_open = rhythm.is_always_on
+            rows = zip(on, [None] * _BLOCK if may_reset is None else may_reset, strict=True)
+            phases.update({step: Phase(*row, is_open) for step, row in enumerate(rows, t)})
+        # The buffers are kept so that their ids, which are part of the version, cannot be reused.
+        self._kept = key, list(private.buffers_of(rhythm).values()), phases
+        return phases[t]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PhaseTable, ()  # Copies and files start empty.
