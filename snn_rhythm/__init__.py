@@ -2,9 +2,11 @@
 
 from snn_rhythm import neurons, surrogates
 from snn_rhythm.adapter import Adapter, Gated, Role
+from snn_rhythm.compiling import compile
+from snn_rhythm.engines.memory import release_memory
 from snn_rhythm.errors import NotFusableError, UnsupportedNeuronError
 from snn_rhythm.gating import gate, observe, reset, ungate
-from snn_rhythm.layers import FoldTime, StateOf
+from snn_rhythm.layers import FoldTime, Pool, StateOf
 from snn_rhythm.model_gating import gate_model, summary
 from snn_rhythm.registry import register, register_adapter
 from snn_rhythm.rhythm import Rhythm
@@ -17,18 +19,21 @@ __all__ = [
     "Gated",
     "NotFusableError",
     "Observation",
+    "Pool",
     "Rhythm",
     "Role",
     "Sequential",
     "StateOf",
     "StreamState",
     "UnsupportedNeuronError",
+    "compile",
     "gate",
     "gate_model",
     "neurons",
     "observe",
     "register",
     "register_adapter",
+    "release_memory",
     "reset",
     "summary",
     "surrogates",

@@ -5,7 +5,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,16 @@ class Role(enum.Enum):
     """Is the emitted spike, and so becomes zero."""
 
 
+class Stepper(Protocol):
+    """What `compile` lends an adapter while it records a call, on tensors that have no data."""
+
+    def advance(self, x: Tensor, state: State, t: int | Tensor | None) -> tuple[Tensor, State]:
+        """Record one step, from a state whose variables all have the full shape."""
+
+    def rehearse(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(*arguments)` on real zeros, once for each form of the arguments."""
+
+
 class Adapter(ABC):
     """Presents a neuron class as a function from an input and a state to an output and a state.
 
@@ -38,6 +48,8 @@ class Adapter(ABC):
 
     mixin: type["Gated"]
     """Placed ahead of the neuron's class when it is gated; its `forward` has the bare neuron's signature."""
+    libraries: tuple[str, ...] = ()
+    """The host's packages. `compile` trusts their code to read nothing that changes, but for the module itself."""
 
     @abstractmethod
     def role(self, neuron: nn.Module, name: str) -> Role:
@@ -60,6 +72,10 @@ class Adapter(ABC):
 
     def reset(self, neuron: nn.Module) -> None:  # noqa: B027
         """Clear what the module remembers between calls, the clock included."""
+
+    def intercept(self, neuron: nn.Module, stepper: Stepper, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for `neuron.forward(*args, **kwargs)`, making each step with `stepper`. It lets `compile` fuse."""
+        raise UnsupportedNeuronError(f"the adapter of {bare_class_of(neuron).__name__} has no `intercept`")
 
     def is_vetted(self, neuron: nn.Module) -> bool:
         """Whether the class is known to keep no undeclared state and to change none in place, so needs no watching."""

@@ -99,7 +99,8 @@ def _steps(values: Iterable[Any]) -> list[Any]:
 def _latest(steps: list[Any], pick: Any = max) -> Any:
     if len(steps) == 1 or torch.compiler.is_compiling() or steps[0].ndim:
         return steps[0]
-    return pick(steps, key=int)
+    with private.ignoring_torch_functions():
+        return pick(steps, key=int)
 
 
 def _is_everything(index: Any) -> bool:
@@ -161,4 +162,4 @@ def plain(tensor: Tensor) -> Tensor:
     if not hasattr(tensor, "next_step"):
         return tensor
     with ignoring_subclasses():
-        return tensor.clone()
+        return unstamp(tensor.clone())

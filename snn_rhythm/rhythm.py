@@ -30,6 +30,9 @@ class Rhythm(nn.Module):
         per_channel: With no `size`, make one wave per channel (axis 1 of the input), not per neuron.
     """
 
+    WAVES = ("period", "on", "shift", "wrap")
+    """The buffers that say when each neuron is on."""
+
     period: Tensor
     on: Tensor
     shift: Tensor
@@ -218,7 +221,7 @@ class Rhythm(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars or self.seed.is_meta:  # Tracers ask for the buffers themselves.
             return
-        for name in (*Steps._fields, "wrap"):
+        for name in self.WAVES:
             # A lone zero stands for "not sized yet", since it can be averaged with waves of any size.
             values = getattr(self, name)
             destination[prefix + name] = exact.for_state_dict(values if values.numel() else values.sum())

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from snn_rhythm import private
 from snn_rhythm.registry import adapters_in
+from snn_rhythm.rhythm import Rhythm
 
 CONTAINERS = (list, dict, set, deque)
 
@@ -69,17 +70,21 @@ def keeping_randomness(*devices: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def isolating(model: nn.Module) -> Iterator[None]:
-    """The hosts' process-wide resets reach no other model."""
+def isolating(modules: list[nn.Module]) -> Iterator[None]:
+    """The hosts' process-wide resets reach no other modules."""
+    adapters = {type(adapter).isolating: adapter for module in modules for adapter in adapters_in(module)}
     with ExitStack() as stack:
-        for adapter in {type(adapter).isolating: adapter for adapter in adapters_in(model)}.values():
-            stack.enter_context(adapter.isolating(list(model.modules())))
+        for adapter in adapters.values():
+            stack.enter_context(adapter.isolating(modules))
         yield
 
 
 @contextmanager
-def leaving_no_trace(model: nn.Module, *devices: torch.device) -> Iterator[None]:
-    """Puts back the attributes, tensors and classes of `model`'s modules, and the random generators."""
+def leaving_no_trace(model: nn.Module, *devices: torch.device, keep_rhythms: bool = False) -> Iterator[None]:
+    """Puts back the attributes, tensors and classes of `model`'s modules, and the random generators.
+
+    With `keep_rhythms`, a rhythm that gets its size meanwhile keeps it.
+    """
     backup, tensors, generators = Backup(), {}, []
 
     def keep(value: Any) -> None:
@@ -93,14 +98,15 @@ def leaving_no_trace(model: nn.Module, *devices: torch.device) -> Iterator[None]
 
     # A lazy layer's first call gives it its weights, which cannot be undone.
     modules = [part for part in model.modules() if not any(map(nn.parameter.is_lazy, part.parameters(recurse=False)))]
+    modules = [part for part in modules if not (keep_rhythms and isinstance(part, Rhythm))]
     classes = [type(module) for module in modules]
     for module in modules:
         keep(vars(module))
     with private.ignoring_subclasses():
-        dense = [tensor for tensor in tensors.values() if tensor.layout is torch.strided and not tensor.is_meta]
+        dense = [tensor for tensor in tensors.values() if private.is_ordinary(tensor)]
         contents = [(tensor, tensor.detach().clone()) for tensor in dense]
     try:
-        with keeping_randomness(*devices, *(saved.device for _, saved in contents)), isolating(model):
+        with keeping_randomness(*devices, *(saved.device for _, saved in contents)), isolating(list(model.modules())):
             yield
     finally:
         backup.restore()

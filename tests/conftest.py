@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 import snntorch as snn
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
-    "quick", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+    "quick", phases=[Phase.explicit, Phase.generate], deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_rhythm import clock
-from snn_rhythm.adapter import bare_class_of
+from snn_rhythm.adapter import Stepper, bare_class_of
 from snn_rhythm.conventions import TupleAdapter, TupleGate
 from snn_rhythm.conventions.tuples import flatten
 from snn_rhythm.errors import UnsupportedNeuronError
@@ -16,6 +16,8 @@ from snn_rhythm.registry import refuse, register_adapter
 
 class NorseCellAdapter(TupleAdapter):
     """For `SNNCell`, `SNNRecurrentCell` and their subclasses."""
+
+    libraries = ("norse",)
 
     def initial_tuple(self, neuron: Any, x: Tensor) -> Any:
         return neuron.state_fallback(x)
@@ -83,6 +85,18 @@ class NorseSequenceAdapter(NorseCellAdapter):
         self.check(neuron)
         weights = (neuron.input_weights, neuron.recurrent_weights) if hasattr(neuron, "recurrent_weights") else ()
         return neuron.activation(x, state, *weights, neuron.p, neuron.dt)
+
+    def intercept(self, neuron: Any, stepper: Stepper, *args: Any, **kwargs: Any) -> Any:
+        def run(input_tensor: Tensor, state: Any = None, t: Any = None) -> tuple[Tensor, Any]:
+            outputs = []
+            for index, x in enumerate(input_tensor.unbind(0)):
+                output, state = self.intercept_step(neuron, stepper, x, state, t if index == 0 else None)
+                outputs.append(output)
+            return torch.stack(outputs), state
+
+        if neuron.record_states:
+            raise UnsupportedNeuronError("record_states=True keeps every state; use a cell and a loop")
+        return run(*args, **kwargs)
 
     def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, int]) -> tuple[Tensor, Any]:
         output, state = neuron(x[None], state, **options)

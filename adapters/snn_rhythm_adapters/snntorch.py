@@ -49,6 +49,7 @@ class SnnTorchAdapter(AttributeAdapter):
     """For snnTorch neurons whose state has the input's shape."""
 
     mixin = SnnTorchGate
+    libraries = ("snntorch",)
 
     def __init__(self, *variables: str) -> None:
         roles = {name: Role.SPIKE if name == "spk" else Role.HELD for name in variables}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_rhythm import clock, private
-from snn_rhythm.adapter import Adapter, Gated, Role, State, bare_class_of, features_of
+from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of, features_of
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase
@@ -262,6 +262,27 @@ class AttributeAdapter(Adapter):
         if module is neuron:  # It goes on holding these very tensors.
             return clock.plain(output), {name: clock.plain(value) for name, value in new.items()}
         return clock.unstamp(output), {name: clock.unstamp(value) for name, value in new.items()}
+
+    def intercept(self, neuron: nn.Module, stepper: Stepper, *args: Any, **kwargs: Any) -> Any:
+        t = kwargs.pop("t", None) if isinstance(neuron, Gated) else None
+        x, rest = args[0], args[1:]
+
+        def form(x: Tensor, rest: Any, kwargs: Any, own: State) -> Any:
+            twin = self.twin(neuron)
+            self.write(twin, own)
+            self.starting_point(neuron, x, rest, kwargs)  # It learns how omitted state is treated, from real values.
+            old = self.starting_point(twin, x, rest, kwargs)[0]
+            return self.form_of(neuron, *self.run_bare(twin, x, old, None, rest, kwargs))
+
+        arguments = dict(zip(self._argument_names(neuron), rest, strict=False), **kwargs)
+        offered = [leaf for leaf in private.tree_leaves((rest, kwargs)) if leaf is not None]
+        if len(offered) > len(self.given_state(arguments)):
+            raise UnsupportedNeuronError(f"{bare_class_of(neuron).__name__} is called with more than its state")
+        result_form = stepper.rehearse(form, x, rest, kwargs, self.read(neuron))
+        old, step = self.starting_point(neuron, x, rest, kwargs)
+        output, state = stepper.advance(x, old, step if t is None else t)
+        self.write(neuron, state)
+        return filled(result_form, output, state)
 
     def twin(self, neuron: nn.Module) -> nn.Module:
         """A copy that shares the neuron's parameters, and can be stepped without changing it."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from snn_rhythm import clock, private
-from snn_rhythm.adapter import Adapter, Gated, Role, State, bare_class_of, features_of
+from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of, features_of
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
 from snn_rhythm.phase import Phase
 from snn_rhythm.step import clocked, gated_step
@@ -76,6 +76,23 @@ class TupleAdapter(Adapter):
         output, new = self.call_module(neuron, x, fields, {"t": t} if isinstance(neuron, Gated) else {})
         values = flatten(new)
         return output, {name: clock.plain(values[name]) for name in state}
+
+    def intercept(self, neuron: nn.Module, stepper: Stepper, *args: Any, **kwargs: Any) -> Any:
+        return self.intercept_step(neuron, stepper, *args, **kwargs)
+
+    def intercept_step(
+        self, neuron: nn.Module, stepper: Stepper, input_tensor: Tensor, state: Any = None, t: Any = None
+    ) -> tuple[Tensor, Any]:
+        """`intercept` for one step, [B, ...]."""
+        if state is None:
+            state, old = self.initial_tuple(neuron, input_tensor), self.initial_state(neuron, input_tensor)
+        else:
+            shape = self.state_shape(neuron, input_tensor)
+            old = {
+                name: field if field.shape == shape else field.expand(shape) for name, field in flatten(state).items()
+            }
+        output, new = stepper.advance(input_tensor, old, clock.step_of(old.values()) if t is None else t)
+        return output, with_clock(unflatten(state, new)) if isinstance(neuron, Gated) else unflatten(state, new)
 
     def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, int]) -> tuple[Tensor, Any]:
         """One step through the module's `__call__`."""

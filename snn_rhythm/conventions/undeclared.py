@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from snn_rhythm import private
 from snn_rhythm.adapter import bare_class_of
@@ -15,10 +15,12 @@ from snn_rhythm.errors import UnsupportedNeuronError
 def refusing_undeclared_state(neuron: nn.Module, declared: Collection[str]) -> Iterator[None]:
     """Raise if the enclosed step changes an attribute of `neuron` or its submodules that is not in `declared`."""
     before = _attributes(neuron)
-    marks = {name: _mark(value) for name, value in before.items()}
+    marks = {name: private.mark_of(value) for name, value in before.items()}
     yield
     changed = [
-        name for name, value in _attributes(neuron).items() if name not in declared and _mark(value) != marks.get(name)
+        name
+        for name, value in _attributes(neuron).items()
+        if name not in declared and private.mark_of(value) != marks.get(name)
     ]
     if changed:
         raise UnsupportedNeuronError(
@@ -35,14 +37,3 @@ def _attributes(neuron: nn.Module) -> dict[str, Any]:
         for name, value in (vars(module) | private.buffers_of(module)).items()
         if name not in private.MODULE_INTERNALS
     }
-
-
-def _mark(value: Any) -> Any:
-    """Compares equal for as long as `value` is neither replaced nor changed in place."""
-    if isinstance(value, Tensor):
-        return id(value), private.version(value)
-    if isinstance(value, list | tuple):
-        return [_mark(item) for item in value]
-    if isinstance(value, dict):
-        return [_mark(item) for item in value.values()]
-    return repr(value) if isinstance(value, int | float) else id(value)

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
-
-from snn_rhythm.engines.fused import FusedRun
-from snn_rhythm.engines.stage import Stage
+from snn_rhythm.engines.plan.plan import Plan
+from snn_rhythm.engines.plan.planner import Verdict
+from snn_rhythm.engines.plan.readouts import pooled_linear
+from snn_rhythm.engines.plan.segment import Segment
+from snn_rhythm.engines.primitives import NeuronStep
 from snn_rhythm.text import table
 
 
@@ -19,24 +19,37 @@ class LayerPlan(NamedTuple):
 
 
 class Explanation(list[LayerPlan]):
-    """One entry per layer. Prints as a table."""
+    """One entry per layer or, in a compiled loop, per line. Prints as a table."""
+
+    kernels: str = ""
+    """The source of the kernels that were generated."""
 
     def __str__(self) -> str:
         return table([("layer", "type", "engine", "why"), *self])
 
     __repr__ = __str__
 
+    def add_kernels(self, plan: Plan) -> None:
+        sources = [source for stage in plan.stages if isinstance(stage, Segment) for source in stage.kernel.sources()]
+        self.kernels += "\n\n".join(dict.fromkeys(sources))
 
-def explain(model: nn.Module, stages: list[Stage], x: Tensor, engine: str) -> Explanation:
-    """Run [T, B, ...] without gradients and report what ran. Running statistics and random state are put back."""
-    plan = {stage.name: ("reference", 'engine="reference"') for stage in stages}
-    if engine != "reference":
-        norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase)]
-        statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
-        run = FusedRun(x, {}, 0, strict=False, keep_state=False, unverified_devices=engine == "fused")
-        with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
-            run.through(stages)
-        for buffer, saved in statistics:
-            buffer.data.copy_(saved)
-        plan = run.plan
-    return Explanation(LayerPlan(stage.name, type(stage.layer).__name__, *plan[stage.name]) for stage in stages)
+
+def row_for(name: str, kind: str, verdicts: list[Verdict]) -> LayerPlan:
+    """From what became of the calls of one layer or line. Its neurons count first, and then its slowest call."""
+    if any(verdict.call.func is pooled_linear for verdict in verdicts):
+        return LayerPlan(name, kind, "fused", "applied once, to the spikes pooled over time")
+    in_loop = [verdict for verdict in verdicts if verdict.call.steps is not None or verdict.is_fused] or verdicts
+    if not in_loop:
+        return LayerPlan(name, kind, "fused", "changes nothing")
+    telling = min(in_loop, key=lambda verdict: (not isinstance(verdict.call.func, NeuronStep), verdict.is_fused))
+    where = f" ({telling.call.place.line})" if telling.call.place.line and not telling.is_fused else ""
+    return LayerPlan(name, kind, "fused" if telling.is_fused else "reference", telling.reason + where)
+
+
+def unfused_neuron(plan: Plan) -> str:
+    """Names the first neuron layer whose loop the plan leaves to PyTorch, with the reason."""
+    for verdict in plan.verdicts:
+        if isinstance(verdict.call.func, NeuronStep) and verdict.call.steps is not None and not verdict.is_fused:
+            row = row_for(*verdict.call.place[:2], [verdict])
+            return f"layer {row.name} ({row.layer}): {row.reason}"
+    return ""

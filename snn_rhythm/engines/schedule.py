@@ -1,15 +1,14 @@
 """The list of (step, neuron) pairs that a layer computes. Packed data has one row per pair, in this order."""
 
 import enum
-import functools
-import math
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+import numpy as np
 
-from snn_rhythm.rhythm import Rhythm
+from snn_rhythm.engines.masks import Everyone, Mask, On, Stretch
+
+_STREAM_STEPS, _STREAM_ENTRIES = 512, 1 << 20
+_WINDOWS_KEPT = 4
 
 
 class Flag(enum.IntEnum):
@@ -19,127 +18,101 @@ class Flag(enum.IntEnum):
     MAY_RESET = 1
     """The neuron was on at the step before, or this is step 0."""
     AFTER_PAUSE = 2
-    """Steps were skipped since the neuron's previous pair, or since the chunk began."""
+    """Steps were skipped since the neuron's previous pair, or since the window began."""
     FIRST = 3
-    """The neuron's first pair in this chunk."""
+    """The neuron's first pair in the window."""
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Pairs sorted by step, then by neuron. Tensors are on the layer's device."""
+    """Pairs sorted by step, then by neuron."""
 
-    steps: int
-    size: int
-    starts: Tensor
+    starts: np.ndarray
     """int32 [steps + 1]: the pairs of step t are `starts[t]` up to `starts[t + 1]`."""
-    neuron: Tensor
+    neurons: np.ndarray
     """int32 [pairs]."""
-    flags: Tensor
-    """uint8 [pairs]."""
-    pauses: Tensor
-    """int64 [3, size]: each neuron's skipped steps before its first pair, between two bursts, and after its last."""
-    widest: int
-    """The most pairs at any step."""
-    most_visits: int
-    """The most pairs of any neuron."""
-
-    @property
-    def pairs(self) -> int:
-        return len(self.neuron)
-
-    @property
-    def duty(self) -> float:
-        return self.pairs / (self.steps * self.size)
-
-    @property
-    def is_dense(self) -> bool:
-        return self.pairs == self.steps * self.size
-
-    @functools.cached_property
-    @torch.inference_mode(False)
-    def step(self) -> Tensor:
-        """int64 [pairs]: the step of each pair."""
-        return torch.repeat_interleave(self.starts.diff().long(), output_size=self.pairs)
-
-
-@dataclass(frozen=True)
-class Waves:
-    """A rhythm laid over a flattened layer, as a value that schedules can be cached by."""
-
-    integers: bytes
-    """int64 [3, size]: period, on and shift."""
-    wrap: int
-    always_on: bool
 
     @classmethod
-    def of(cls, rhythm: Rhythm, features: tuple[int, ...]) -> "Waves":
-        shape = rhythm.fit(features)
-        steps, wrap = _on_host(rhythm)
-        integers = steps.view(3, *[1] * (len(features) - len(shape)), *shape).expand(3, *features)
-        return cls(integers.numpy().tobytes(), wrap, torch.equal(steps[0], steps[1]))
-
-    def rhythm(self) -> Rhythm:
-        rhythm = Rhythm.from_steps(*torch.frombuffer(bytearray(self.integers), dtype=torch.long).view(3, -1))
-        rhythm.wrap.fill_(self.wrap)
-        return rhythm
+    def of(cls, table: np.ndarray) -> "Schedule":
+        """From bool [steps, size]."""
+        pairs, size = np.flatnonzero(table), table.shape[1]
+        starts = np.searchsorted(pairs, np.arange(len(table) + 1) * size)
+        neurons = pairs - np.repeat(np.arange(len(table)) * size, np.diff(starts))
+        return cls(starts.astype(np.int32), neurons.astype(np.int32))
 
 
-_host_copies = WeakIdKeyDictionary()
+@dataclass(frozen=True, eq=False)
+class Timing:
+    """How a gated layer goes through time."""
+
+    on: On
+    skips_off_steps: bool
+    flags: frozenset[Flag]
+    """Those that its kernel reads."""
 
 
-def _on_host(rhythm: Rhythm) -> tuple[Tensor, int]:
-    """The rhythm's integers on the CPU. From a GPU they are fetched only when they change, since that waits."""
-    buffers = (rhythm.period, rhythm.on, rhythm.shift, rhythm.wrap)
-    if rhythm.period.is_cpu:
-        return torch.stack(buffers[:3]), int(rhythm.wrap)
-    version = [(id(buffer), 0 if buffer.is_inference() else buffer._version) for buffer in buffers]
-    if _host_copies.get(rhythm, (None,))[0] != version:
-        # The buffers are kept so that their ids cannot be reused.
-        _host_copies[rhythm] = version, buffers, (torch.stack(buffers[:3]).cpu(), int(rhythm.wrap))
-    return _host_copies[rhythm][2]
+class Window:
+    """The schedules of a circuit over a stretch of time. A call may use any part of it."""
+
+    def __init__(self, start: int, steps: int, masks: list[Mask], timings: list[Timing]) -> None:
+        widest = max(mask.size for mask in masks)
+        if steps * widest >= 2**31:
+            raise ValueError(f"steps × neurons must be below 2**31 in one call, got {steps} × {widest}; use stream")
+        self.start, self.steps, stretch = start, steps, Stretch(start, steps)
+        self.schedules = {mask: Schedule.of(stretch(mask)) for mask in masks if not isinstance(mask, Everyone)}
+        self.flags = {timing: _flags(timing, stretch) for timing in timings if timing.flags}
+        """uint8 [pairs]."""
+        self.pauses = {timing: _pauses(timing.on, stretch) for timing in timings if Flag.FIRST in timing.flags}
+        """int64 [3, size]: each neuron's skipped steps before its first pair, between two bursts, and after its last."""
+        self.prepared: dict[object, object] = {}
+        """What a back end has made of it."""
+
+    def pairs(self, mask: Mask, offset: int, steps: int) -> int:
+        if isinstance(mask, Everyone):
+            return steps * mask.size
+        starts = self.schedules[mask].starts
+        return int(starts[offset + steps] - starts[offset])
+
+    def on_at(self, mask: Mask, step: int) -> np.ndarray:
+        """bool [size], for a `step` counted from the window's start."""
+        schedule, on = self.schedules[mask], np.zeros(mask.size, dtype=bool)
+        on[schedule.neurons[schedule.starts[step] : schedule.starts[step + 1]]] = True
+        return on
 
 
-@functools.lru_cache(maxsize=32)
-@torch.inference_mode(False)
-def gated_schedule(waves: Waves, start: int, steps: int, device: torch.device, skip_off: bool) -> Schedule:
-    """The pairs that are on from step `start`; or, without `skip_off`, all pairs, flagged on or off."""
-    rhythm = waves.rhythm()
-    _check_size(steps, len(rhythm.period))
-    on = rhythm.mask(steps, start)
-    before = rhythm.at(start - 1) | (start == 0)
-    return _build(on if skip_off else torch.ones_like(on), on, before, rhythm.period - rhythm.on, device)
+def _flags(timing: Timing, stretch: Stretch) -> np.ndarray:
+    on, rhythm = stretch(timing.on), timing.on.rhythm
+    opening = timing.on.per_neuron(rhythm.at(stretch.start - 1).numpy()) | (stretch.start == 0)
+    before = np.concatenate([opening[None], on[:-1]])
+    flags = on.view(np.uint8) << Flag.ON.value | before.view(np.uint8) << Flag.MAY_RESET.value
+    if not timing.skips_off_steps:
+        return flags.flatten()
+    flags[1:] |= (~on[:-1]).view(np.uint8) << Flag.AFTER_PAUSE.value
+    flags[on.argmax(axis=0), np.arange(timing.on.size)] |= 1 << Flag.FIRST.value
+    return flags[on]
 
 
-@functools.lru_cache(maxsize=32)
-@torch.inference_mode(False)
-def dense_schedule(steps: int, features: tuple[int, ...], device: torch.device) -> Schedule:
-    """Every neuron at every step."""
-    size = math.prod(features)
-    _check_size(steps, size)
-    on = torch.ones(steps, size, dtype=torch.bool, device="cpu")
-    return _build(on, on, on[0], torch.zeros(size, dtype=torch.long, device="cpu"), device)
+def _pauses(mask: On, stretch: Stretch) -> np.ndarray:
+    on, between = stretch(mask), mask.per_neuron((mask.rhythm.period - mask.rhythm.on).numpy())
+    return np.stack([on.argmax(axis=0), between, np.where(on.any(axis=0), on[::-1].argmax(axis=0), len(on))])
 
 
-def _check_size(steps: int, size: int) -> None:
-    if steps * size >= 2**31:
-        raise ValueError(f"steps × neurons must be below 2**31 in one call, got {steps} × {size}; use stream")
+class Windows:
+    """The few most recent windows of a circuit, so that a stream's schedules do not grow with its position."""
 
+    def __init__(self, masks: list[Mask], timings: list[Timing], must_be_exact: bool) -> None:
+        self._masks, self._timings = masks, timings
+        # A closed-form pause is measured from the ends of the call.
+        self._must_be_exact = must_be_exact or any(Flag.FIRST in timing.flags for timing in timings)
+        self._ahead = min(_STREAM_STEPS, _STREAM_ENTRIES // max(mask.size for mask in masks))
+        self._recent: list[Window] = []
 
-def _build(visited: Tensor, on: Tensor, on_before: Tensor, pause: Tensor, device: torch.device) -> Schedule:
-    steps, size = visited.shape
-    ever = visited.any(dim=0)
-    lead = visited.byte().argmax(dim=0)
-    tail = torch.where(ever, visited.flip(0).byte().argmax(dim=0), steps)
-    bits = {
-        Flag.ON: on,
-        Flag.MAY_RESET: torch.cat([on_before[None], on[:-1]]),
-        Flag.AFTER_PAUSE: torch.cat([torch.zeros_like(ever)[None], ~visited[:-1]]),
-        Flag.FIRST: torch.zeros_like(on).scatter_(0, lead[None], True),
-    }
-    flags = functools.reduce(torch.bitwise_or, (value.byte() << bit.value for bit, value in bits.items()))
-    counts = visited.sum(dim=1)
-    starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int()
-    neuron = torch.arange(size, dtype=torch.int32, device="cpu").masked_select(visited)
-    tensors = starts, neuron, flags.masked_select(visited), torch.stack([lead, pause, tail])
-    starts, neuron, flags, pauses = (tensor.to(device, non_blocking=True) for tensor in tensors)
-    return Schedule(steps, size, starts, neuron, flags, pauses, int(counts.max()), int(visited.sum(dim=0).max()))
+    def covering(self, start: int, steps: int) -> Window:
+        for window in self._recent:
+            spare = window.start + window.steps - start - steps
+            if window.start <= start and spare >= 0 and (window.steps == steps or not self._must_be_exact):
+                return window
+        length = steps if self._must_be_exact or start == 0 else max(steps, self._ahead)
+        window = Window(start, length, self._masks, self._timings)
+        self._recent = [window, *self._recent[: _WINDOWS_KEPT - 1]]
+        return window

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snn_rhythm import private
 from snn_rhythm.adapter import Adapter, State
 from snn_rhythm.layers import StateOf
 from snn_rhythm.registry import adapter_for, is_neuron
+
+_WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass(frozen=True)
@@ -18,21 +21,35 @@ class Stage:
     """An `nn.Module`."""
     adapter: Adapter | None = None
     """None unless the layer is a neuron."""
-    variable: str | None = None
-    """The state variable that is passed on, if not the neuron's own output."""
+    variables: tuple[str, ...] = ()
+    """The state variables that are passed on, if not just the neuron's own output."""
 
     @classmethod
     def of(cls, name: str, layer: nn.Module) -> "Stage":
         if isinstance(layer, StateOf):
-            return cls(name, layer.neuron, adapter_for(layer.neuron), layer.variable)
+            return cls(name, layer.neuron, adapter_for(layer.neuron), layer.variables)
         return cls(name, layer, adapter_for(layer) if is_neuron(layer) else None)
+
+    def accepted(self, x: Tensor) -> Tensor:
+        """Event counts and flags become real numbers where they meet weights or neurons."""
+        if x.is_floating_point() or x.is_complex():
+            return x
+        if self.adapter is not None:
+            return x.to(torch.get_default_dtype())
+        return x.to(self.layer.weight.dtype) if isinstance(self.layer, _WEIGHTED) else x
+
+    def passed_on(self, state: State) -> list[str | None]:
+        """The state variables that the next layer gets. None is the output, which "spk" names in any neuron."""
+        for name in self.variables:
+            if name not in state and name != "spk":
+                raise ValueError(f"layer {self.name} has no state variable {name!r}, only {list(state)}")
+        return [name if name in state else None for name in self.variables] or [None]
 
     def starting_state(self, x: Tensor, carried: State | None) -> State:
         """A neuron's state before a chunk whose steps are shaped like `x`."""
         assert self.adapter is not None
         fresh = self.adapter.initial_state(self.layer, x)
-        if self.variable is not None and self.variable not in fresh:
-            raise ValueError(f"layer {self.name} has no state variable {self.variable!r}, only {list(fresh)}")
+        self.passed_on(fresh)
         if carried is None:
             return fresh
         expected, found = ({name: tuple(value.shape) for name, value in state.items()} for state in (fresh, carried))
@@ -43,16 +60,4 @@ class Stage:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether anything listens to calls of `module` or its submodules, so that no call may be skipped."""
-    return any(
-        part._forward_hooks
-        or part._forward_pre_hooks
-        or part._backward_hooks
-        or part._backward_pre_hooks
-        or getattr(part, "observers", ())
-        for part in module.modules()
-    )
-
-
-def is_autocast(device: torch.device) -> bool:
-    """Whether mixed precision is in force on `device`."""
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return any(private.has_own_hooks(part) or getattr(part, "observers", ()) for part in module.modules())

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import snn_rhythm as sr
-from snn_rhythm.engines import fused
+from snn_rhythm.engines.plan import planner
 from snn_rhythm.neurons import ALIF, DHLIF, AdLIF, Integrator
 from snn_rhythm.testing import check_engines_agree
 
@@ -28,7 +28,7 @@ def device(request, monkeypatch):
     if INTERPRETED:
         from snn_rhythm.engines.cuda import backend
 
-        monkeypatch.setattr(fused, "backend_for", lambda *_: backend)
+        monkeypatch.setattr(planner, "backend_for", lambda *_: backend)
     return request.param
 
 
@@ -188,5 +188,5 @@ def test_autocast_computes_fused_layers_in_float32(device):
     expected = net(x.float())
     with torch.autocast(device, torch.bfloat16):
         y = net(x)
-    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(y, expected.bfloat16())
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), net[0].weight) for out in (y, expected)))

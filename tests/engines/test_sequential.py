@@ -148,7 +148,7 @@ def test_explain_names_the_obstacle_and_fused_raises_it():
     ("change", "reason"),
     [
         (lambda x: x - x.mean(dim=1, keepdim=True), "uses mean"),
-        (lambda x: x if x[0, 0] > 0 else -x, "not an elementwise operation"),
+        (lambda x: x if x[0, 0] > 0 else -x, "reads the value of a tensor"),
         (lambda x: torch.add(x.detach(), 1, out=torch.empty_like(x)), "in a form"),
     ],
 )

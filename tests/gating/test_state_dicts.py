@@ -94,7 +94,7 @@ def test_an_average_of_different_rhythms_is_refused():
 @pytest.mark.parametrize("was_used", [False, True])
 def test_a_format_1_state_dict_with_a_gated_output_behaves_as_it_did(was_used):
     net, expected = network(), sr.Rhythm(8, period=(7, 29), duty=0.3, seed=77)
-    old = {key: value for key, value in sr.ungate(network()).state_dict().items()}
+    old = dict(sr.ungate(network()).state_dict())
     for name in ("period", "on", "shift"):
         old[f"3.rhythm.{name}"] = getattr(expected, name).clone() if was_used else torch.empty(0, dtype=torch.long)
     net.load_state_dict(old | {"3.rhythm.wrap": torch.tensor(0), "3.rhythm.seed": torch.tensor(77)})

@@ -1,1 +1,6 @@
-"""The fused engine's CPU kernels, in Numba. A tile is one SIMD vector of samples."""
+"""The fused engine's CPU kernels, in Numba.
+
+A circuit runs as a list of operations, each a compiled function and a record of its arguments. `driver` takes one
+tile of samples at a time through that list at every step. A value is a row per neuron that is computed, with a SIMD
+lane per sample, so all that passes between layers stays in the cache. Only a cell's arithmetic is generated.
+"""

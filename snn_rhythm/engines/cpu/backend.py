@@ -1,6 +1,6 @@
-"""`snn_rhythm.engines.chain.Backend` for the CPU: allocates for a chain's kernels, and shares its tiles out."""
+"""`snn_rhythm.engines.backend.Backend` for the CPU: gives a circuit's listings their tensors, and runs them."""
 
-import itertools
+import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn_rhythm.engines.chain import Link, LinkTensors
-from snn_rhythm.engines.cpu import threads
-from snn_rhythm.engines.cpu.link_source import LinkForm
-from snn_rhythm.engines.cpu.memory import empty
-from snn_rhythm.engines.cpu.simd import REGISTER, WIDEST
-from snn_rhythm.engines.cpu.source import kernels
+from snn_rhythm.engines import memory
+from snn_rhythm.engines.circuit import Circuit, Convolution, Noise, Product, size_of
+from snn_rhythm.engines.cpu import records, source, threads
+from snn_rhythm.engines.cpu.listing import Listing, Taped
+from snn_rhythm.engines.cpu.passes import BackwardPass, forward_listing
+from snn_rhythm.engines.cpu.simd import BLOCK, REGISTER, WIDEST
+from snn_rhythm.engines.graph import Value
+from snn_rhythm.engines.schedule import Window
 
-_ABSENT = np.empty((0, 0, 0), dtype=np.float32)
+HAS_DELAYS = True
+NEEDS_EXACT_WINDOWS = False
+
+_CROSSING = 60
+"""Taking a value out of a kernel and back in costs about as much as this many multiply-adds."""
 
 
 def takes_routes(branches: int) -> bool:
@@ -23,117 +29,212 @@ def takes_routes(branches: int) -> bool:
     return 2 < branches <= 256
 
 
-def prefers_blas(duty: float, batch: int) -> bool:
-    # The sum over lanes in the weight gradient costs the same however few they are.
-    return duty * (1 + WIDEST / _lanes_for(batch)) > 1
-
-
-def forward(
-    links: Sequence[Link], x: Tensor, keep_state: bool, keep_tape: bool
-) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    launch = _Launch(links, x, _lanes_for(x.shape[1]))
-    y, states, tape, arguments = empty(*x.shape[:2], links[-1].visits.size), [], [], []
-    for link in links:
-        pairs, tensors = link.visits.pairs, link.tensors
-        taped = empty(launch.tiles * keep_tape, pairs * len(link.program.taped), launch.lanes)
-        keep = empty(launch.tiles, pairs if link.dropout else 0, launch.lanes)
-        if link.dropout:
-            torch.ge(keep.uniform_(), link.dropout, out=keep).div_(1 - link.dropout or 1)
-        last_state = empty(*tensors.state.shape).numpy() if keep_state else _ABSENT
-        weights = tensors.weights.numpy(), tensors.feedback_weights.numpy(), tensors.biases.numpy()
-        arguments += [*_link_arguments(link, taped, keep), *weights, last_state]
-        states += [torch.from_numpy(last_state)] * keep_state
-        tape += [taped, keep]
-    launch.run("forward", y.numpy(), *arguments)
-    return y, states, tape
-
-
-def backward(
-    links: Sequence[Link],
-    x: Tensor,
-    tape: Sequence[Tensor],
-    grad_y: Tensor,
-    grad_states: Sequence[Tensor | None],
-    need_x: bool,
-    need_state: bool,
-) -> tuple[Tensor | None, list[LinkTensors]]:
-    launch = _Launch(links, x, tape[0].shape[2])
-    grad_x = empty(*x.shape) if need_x else None
-    arguments, partials = [], []
-    for index, (link, grad_last) in enumerate(zip(links, grad_states, strict=True)):
-        tensors, size = link.tensors, link.visits.size
-        grad_state = empty(*tensors.state.shape) if need_state else None
-        grad_weights = launch.zeros_per_worker(*tensors.weights.shape)
-        grad_feedback = launch.zeros_per_worker(*tensors.feedback_weights.shape)
-        sums = launch.zeros_per_worker((len(tensors.biases) + len(link.program.learned)) * size, REGISTER)
-        arguments += [
-            *_link_arguments(link, *tape[2 * index : 2 * index + 2]),
-            tensors.weights.mT.contiguous().numpy() if index or need_x else _ABSENT,
-            tensors.feedback_weights.mT.contiguous().numpy(),
-            *map(_optional, (grad_last, grad_state, grad_weights, grad_feedback)),
-            sums.numpy(),
-        ]
-        partials.append((sums, grad_state, grad_weights, grad_feedback))
-    launch.run("backward", grad_y.numpy(), _optional(grad_x), *arguments)
-
-    grads = []
-    for link, (sums, state, weights, feedback) in zip(links, partials, strict=True):
-        per_neuron, biases = sums.sum(dim=(0, 2)).view(-1, link.visits.size), len(link.tensors.biases)
-        state = link.tensors.state if state is None else state  # Not needed, and dropped by the caller.
-        grads.append(LinkTensors(per_neuron[biases:], state, weights.sum(0), per_neuron[:biases], feedback.sum(0)))
-    return grad_x, grads
-
-
-class _Launch:
-    """One run of a chain's kernel on `x`, in tiles of `lanes` samples."""
-
-    def __init__(self, links: Sequence[Link], x: Tensor, lanes: int) -> None:
-        self.links, self.x, self.lanes, self.tiles = links, x, lanes, -(-x.shape[1] // lanes)
-        work = self.tiles * lanes * (len(x) * x.shape[2] + sum(link.visits.pairs for link in links))
-        self.workers = threads.workers_for(self.tiles, work)
-
-    def zeros_per_worker(self, *shape: int) -> Tensor:
-        return empty(self.workers, *shape).zero_()
-
-    def run(self, direction: str, *arguments: Any) -> None:
-        forms = tuple(map(_form, self.links))
-        sizes = [self.x.shape[2]] * 2
-        sizes += [link.visits.size for link, form in zip(self.links, forms, strict=True) for _ in form.regions]
-        # One spare row each, which `link_source` counts on, keeps wide regions out of the same cache sets.
-        regions = np.array([0, *itertools.accumulate(size + 1 for size in sizes)])
-        scratch = empty(self.workers, regions[-1], self.lanes)
-        everyone, zeros = np.arange(max(sizes), dtype=np.uint32), np.zeros(max(sizes), dtype=np.float32)
-        shared = scratch.numpy(), regions, everyone, zeros, self.x.numpy()
-        threads.run(getattr(kernels(forms, self.lanes), direction), self.workers, self.tiles, *shared, *arguments)
-
-
-def _form(link: Link) -> LinkForm:
-    routed = link.route is not None, link.feedback_route is not None
-    return LinkForm(
-        link.program, len(link.tensors.weights), link.emits.pairs < link.visits.pairs, link.dropout > 0, *routed
-    )
+def prefers_pytorch(node: Product | Convolution, senders: float, receivers: float, batch: int) -> bool:
+    lanes, output = _lanes_for(batch), node.output if isinstance(node, Convolution) else node.outputs[0]
+    terms = size_of(output) * size_of(node.weight)
+    # The sum over lanes in the weight gradient, and listing a convolution's taps, cost the same however few they are.
+    effort = (0.6 + (2 * REGISTER if isinstance(node, Convolution) else 1.5 * REGISTER) / lanes) * max(1, lanes / batch)
+    return senders * receivers * terms * effort > terms + _CROSSING * size_of(output)
 
 
 def _lanes_for(batch: int) -> int:
     """Wide tiles spread the cost of indexing over more samples, but each thread needs a tile of its own."""
     lanes = WIDEST
-    while lanes > REGISTER and (lanes - REGISTER) * torch.get_num_threads() >= batch:
+    while lanes > BLOCK and (lanes - min(lanes // 2, REGISTER)) * torch.get_num_threads() >= batch:
         lanes //= 2
     return lanes
 
 
-def _link_arguments(link: Link, taped: Tensor, keep: Tensor) -> list[np.ndarray]:
-    """A link's arguments up to its weights. Unsigned indices spare Numba its check for negative ones."""
-    visits, emits = link.visits, link.emits
-    return [
-        *(visits.starts.numpy(), visits.neuron.numpy().view(np.uint32)),
-        *(emits.starts.numpy(), emits.neuron.numpy().view(np.uint32)),
-        visits.flags.numpy(),
-        *map(_optional, (link.route, link.feedback_route)),
-        np.array([node.label for node in link.program.constants], dtype=np.float32),
-        *(link.tensors.params.numpy(), link.tensors.state.numpy(), taped.numpy(), keep.numpy()),
-    ]
+class _Launcher:
+    """Fills in a listing's frame, and runs it."""
+
+    def __init__(self, listing: Listing, tiles: int) -> None:
+        self.listing, self.tiles = listing, tiles
+        self._everyone = np.arange(listing.widest, dtype=np.int32)
+        self._frame = [0] * (records.HEAD + len(listing.places))
+        self._frame[records.BATCH], self._frame[records.EVERYONE] = listing.circuit.batch, self._everyone.ctypes.data
+        self.by_kind: dict[str, list[tuple[Any, int]]] = {}
+        for (kind, *key), place in listing.places.items():  # type: ignore[misc]
+            self.by_kind.setdefault(kind, []).append((key[-1], place))
+        for index, place in self.by_kind.get("array", []):
+            self._frame[place] = listing.arrays[index].ctypes.data
+        self._words, self._driver = listing.words.ctypes.data, source.driver()
+
+    def strides_of(self, kind: str, key: Any) -> tuple[int, int] | None:
+        """The places of a dense array's two strides."""
+        places = self.listing.places
+        return (
+            (places["step stride", kind, key], places["sample stride", kind, key])
+            if ("step stride", kind, key) in places
+            else None
+        )
+
+    def frame(self, window: Window, offset: int, steps: int) -> list[int]:
+        if self not in window.prepared:
+            frame = self._frame.copy()
+            for name in ("starts", "neurons"):
+                for mask, place in self.by_kind.get(name, []):
+                    frame[place] = getattr(window.schedules[mask], name).ctypes.data
+            for timing, place in self.by_kind.get("flags", []):
+                frame[place] = window.flags[timing].ctypes.data
+            pairs = sum(window.pairs(mask, 0, window.steps) for mask in self.listing.circuit.masks.values())
+            window.prepared[self] = frame, self.tiles * self.listing.lanes * pairs / window.steps
+        frame = window.prepared[self][0].copy()  # type: ignore[index]
+        frame[records.OFFSET], frame[records.STEPS] = offset, steps
+        return frame
+
+    def run(self, frame: list[int], window: Window) -> Tensor:
+        """Returns the workers' scratch, [workers, floats]."""
+        workers = threads.workers_for(self.tiles, window.prepared[self][1] * frame[records.STEPS])  # type: ignore[index]
+        scratch = memory.empty(workers, self.listing.floats)
+        job = array.array(
+            "q", [0, workers, self.tiles, self._words, scratch.data_ptr(), self.listing.floats // 2, len(frame), *frame]
+        )
+        threads.run(self._driver, job.buffer_info()[0], workers)
+        return scratch
 
 
-def _optional(tensor: Tensor | None) -> np.ndarray:
-    return _ABSENT if tensor is None else tensor.numpy()
+def _enter(frame: list[int], tensor: Tensor, place: int, strides: tuple[int, int] | None, is_sequence: bool) -> Tensor:
+    """Put a tensor's address and strides in the frame. Returns it as the kernel reads it, which must be kept alive."""
+    if strides is None:
+        tensor = tensor.contiguous()
+    else:
+        if tensor.ndim != 2 + is_sequence:
+            tensor = tensor.flatten(1 + is_sequence)
+        if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
+            tensor = tensor.contiguous()
+        frame[strides[0]], frame[strides[1]] = tensor.stride()[:2] if is_sequence else (0, tensor.stride(0))
+    frame[place] = tensor.data_ptr()
+    return tensor
+
+
+class Kernel:
+    """The kernel of a circuit."""
+
+    def __init__(self, circuit: Circuit) -> None:
+        self.circuit, self.lanes = circuit, _lanes_for(circuit.batch)
+        self.tiles = -(-circuit.batch // self.lanes)
+        self.forward_pass = _Launcher(forward_listing(circuit, self.lanes), self.tiles)
+        self._backward_passes: dict[tuple[bool, ...], tuple[BackwardPass, _Launcher]] = {}
+        self._noise = {node.output: node.probability for node in circuit.nodes if isinstance(node, Noise)}
+        self._inputs = self._bindings(self.forward_pass, "tensor", circuit.tensors)
+        self._results = self._bindings(self.forward_pass, "result", circuit.results)
+
+    def sources(self) -> list[str]:
+        listings = [self.forward_pass.listing, *(launcher.listing for _, launcher in self._backward_passes.values())]
+        return [text for listing in listings for text in listing.sources]
+
+    def run(
+        self, tensors: Sequence[Tensor], window: Window, offset: int, steps: int, is_noisy: bool
+    ) -> Sequence[Tensor]:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return _Circuit.apply(self, (window, offset, steps), is_noisy, *tensors)
+        return self.forward(tensors, (window, offset, steps), is_noisy, keeps_tapes=False)[0]
+
+    @staticmethod
+    def _bindings(launcher: _Launcher, kind: str, values: Sequence[Value]) -> list[tuple[Any, ...]]:
+        """For those of `values` that the listing uses: the index, and the rest of the arguments of `_enter`."""
+        places = launcher.listing.places
+        used = [(index, value) for index, value in enumerate(values) if (kind, value) in places]
+        return [
+            (index, places[kind, value], launcher.strides_of(kind, value), value.is_sequence) for index, value in used
+        ]
+
+    def forward(
+        self, tensors: Sequence[Tensor], time: tuple[Window, int, int], is_noisy: bool, keeps_tapes: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The results, and the tapes in the order of the listing's."""
+        launcher, tapes = self.forward_pass, []
+        frame = launcher.frame(*time)
+        alive = [
+            _enter(frame, tensors[index], place, strides, is_sequence)
+            for index, place, strides, is_sequence in self._inputs
+        ]
+        results = [_empty_like(value, time[2]) for value in self.circuit.results]
+        for index, place, strides, is_sequence in self._results:
+            _enter(frame, results[index], place, strides, is_sequence)
+        for key, taped in launcher.listing.tapes.items() if keeps_tapes or self._noise else ():
+            if keeps_tapes or key in self._noise:
+                tapes.append(memory.empty(self.tiles * _rows(taped, *time), self.lanes))
+                frame[launcher.listing.places["tape", key]] = tapes[-1].data_ptr()
+            if key in self._noise:
+                dropped = self._noise[key] * is_noisy  # type: ignore[index]
+                torch.ge(tapes[-1].uniform_(), dropped, out=tapes[-1]).div_(1 - dropped or 1)
+        launcher.run(frame, time[0])
+        del alive
+        return results, tapes
+
+    def backward(
+        self,
+        tensors: Sequence[Tensor],
+        tapes: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+        time: Any,
+        needs: tuple[bool, ...],
+    ) -> list[Tensor | None]:
+        values = self.circuit.tensors
+        if needs not in self._backward_passes:
+            made = BackwardPass(
+                self.circuit, self.lanes, {value for value, need in zip(values, needs, strict=True) if need}
+            )
+            self._backward_passes[needs] = made, _Launcher(made.listing, self.tiles)
+        backward, launcher = self._backward_passes[needs]
+        frame, places = launcher.frame(*time), launcher.listing.places
+        alive = [_enter(frame, tensors[index], *rest) for index, *rest in self._bindings(launcher, "tensor", values)]
+        alive += [
+            _enter(frame, tensors[index].flatten(1).T, *rest)
+            for index, *rest in self._bindings(launcher, "transposed", values)
+        ]
+        seeds = self._bindings(launcher, "grad", self.circuit.results)
+        alive += [_enter(frame, grads[index], *rest) for index, *rest in seeds if grads[index] is not None]  # type: ignore[arg-type]
+        for key, tape in zip(self.forward_pass.listing.tapes, tapes, strict=True):
+            if ("tape", key) in places:
+                frame[places["tape", key]] = tape.data_ptr()
+        parts = [(key[0], _empty_like(key[0], time[2])) for key in backward.gradients]
+        for key, (value, part) in zip(backward.gradients, parts, strict=True):
+            _enter(frame, part, places["gradient", key], launcher.strides_of("gradient", key), value.is_sequence)
+        scratch = launcher.run(frame, time[0])
+        for value, start, (entries, terms) in launcher.listing.totals:
+            total = scratch[:, start : start + entries * terms].sum(0)
+            parts.append((value, (total.view(entries, terms).sum(1) if terms > 1 else total).view(value.shape)))
+        found: dict[Value, Tensor] = {}
+        for value, part in parts:
+            found[value] = found[value] + part if value in found else part
+        return [found.get(value) if need else None for value, need in zip(values, needs, strict=True)]
+
+
+def _empty_like(value: Value, steps: int) -> Tensor:
+    return memory.empty(steps, *value.shape) if value.is_sequence else memory.empty(*value.shape)
+
+
+def _rows(taped: Taped, window: Window, offset: int, steps: int) -> int:
+    return taped.width * (window.pairs(taped.mask, offset, steps - taped.is_late) + taped.is_late * taped.mask.size)
+
+
+class _Circuit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: "Kernel", time: Any, is_noisy: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, tapes = kernel.forward(tensors, time, is_noisy, keeps_tapes=True)
+        ctx.save_for_backward(*tensors, *tapes)
+        ctx.set_materialize_grads(False)
+        ctx.kernel, ctx.time, ctx.shapes = kernel, time, [tensor.shape for tensor in tensors]
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.shapes)
+        if all(grad is None for grad in grads):
+            return (None,) * (3 + count)
+        # The kernels check no bounds, and `.data` can be replaced without autograd noticing.
+        if any(
+            tensor.shape != shape or not tensor.is_cpu or tensor.element_size() not in (1, 4)
+            for tensor, shape in zip(saved, ctx.shapes, strict=False)
+        ):
+            raise RuntimeError("a tensor changed its shape, type or device between the forward and the backward pass")
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return (
+                None,
+                None,
+                None,
+                *ctx.kernel.backward(saved[:count], saved[count:], grads, ctx.time, ctx.needs_input_grad[3:]),
+            )

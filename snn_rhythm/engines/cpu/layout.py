@@ -1,83 +1,109 @@
-"""Copies one step of one tile between a dense [B, size] array and scratch rows, [rows, lanes], a lane per sample.
+"""Copies one step of one tile between a dense [B, size] array and scratch rows, which have a lane per sample.
 
 Samples are copied `BLOCK` at a time. A wide layer puts them all in one cache set, which holds few more.
 """
 
-from numpy import ndarray as Array
+from typing import NamedTuple
 
-from snn_rhythm.engines.cpu.simd import BLOCK, kernel, prefetch, transpose_block
+from snn_rhythm.engines.cpu.records import BATCH, TILE, Floats, Given, Number, Rows, Span, T, active
+from snn_rhythm.engines.cpu.simd import (
+    BLOCK,
+    Pointer,
+    address_of,
+    as_floats,
+    inlined,
+    lanes_of,
+    prefetch,
+    shifted,
+    transpose_block,
+)
 
-_CACHE_LINE = 64
-_PREFETCHED_BYTES = 4096
-
-
-@kernel
-def prefetch_step(dense: Array, t: int, tile: int, lanes: int) -> None:
-    """A tile's steps lie too far apart in `dense`, [T, B, size], for the processor to foresee them."""
-    first = t * dense.strides[0] + tile * lanes * dense.strides[1]
-    for offset in range(0, min(lanes * dense.strides[1], _PREFETCHED_BYTES), _CACHE_LINE):
-        prefetch(dense, first + offset)
-
-
-@kernel
-def prefetch_row(tape: Array, tile: int, row: int) -> None:
-    """`tape` is [tiles, rows] of vectors."""
-    for offset in range(0, tape.itemsize, _CACHE_LINE):
-        prefetch(tape, tile * tape.strides[0] + row * tape.itemsize + offset)
+_FLOATS_PER_CACHE_LINE = 16
+_PREFETCHED_FLOATS = 1024
 
 
-@kernel
-def gather(rows: Array, dense: Array, tile: int, neurons: Array, is_gradient: bool) -> None:
-    """Row k gets column `neurons[k]`. The neurons are distinct and in order.
+class Exchange(NamedTuple):
+    rows: Rows
+    span: Span
+    dense: Floats
+    """[T, B, size], with its last axis contiguous."""
+    step_stride: Given
+    sample_stride: Given
+    direction: Number
+    """1 in the forward pass and -1 in the backward pass."""
+    is_gradient: Number
+
+
+@inlined
+def _tile(op: Exchange, frame: Pointer) -> tuple[Pointer, int]:
+    """Its first sample at this step, and how many it has. Steps lie too far apart for the processor to foresee."""
+    lanes = lanes_of(op.rows)
+    samples = shifted(op.dense, frame[T] * op.step_stride + frame[TILE] * lanes * op.sample_stride)
+    if op.step_stride:
+        for offset in range(0, min(lanes * op.sample_stride, _PREFETCHED_FLOATS), _FLOATS_PER_CACHE_LINE):
+            prefetch(samples, op.direction * op.step_stride + offset)
+    return samples, min(lanes, frame[BATCH] - frame[TILE] * lanes)
+
+
+@inlined
+def gather(op: Exchange, frame: Pointer) -> None:
+    """Row k gets the k-th active column, or zeros if there is no array.
 
     Spare lanes repeat the last sample, since on zeros a neuron might overflow; their gradient is zero.
     """
-    lanes, size = rows.shape[1], dense.shape[1]
-    samples = dense[tile * lanes :]
-    # A single feature needs no transposing, and setting up blocks would cost several times as much as the copy.
-    if size == len(neurons) == 1 and len(samples) >= lanes:
-        for lane in range(lanes):
-            rows[0, lane] = samples[lane, 0]
+    on, lanes, size = active(op.span, frame), lanes_of(op.rows), op.span.size
+    if not address_of(op.dense):
+        for k in range(on.count):
+            op.rows[k] = 0
         return
-    for first in range(0, lanes, BLOCK):
-        if first + BLOCK > len(samples):
-            for lane in range(first, first + BLOCK):
-                blank, sample = is_gradient and lane >= len(samples), samples[min(lane, len(samples) - 1)]
-                for k in range(len(neurons)):
-                    rows[k, lane] = 0 if blank else sample[neurons[k]]
-        elif len(neurons) == size >= BLOCK:
+    (samples, count), floats, stride = _tile(op, frame), as_floats(op.rows), op.sample_stride
+    if count < lanes or stride == 0:
+        last, is_blank = shifted(samples, (count - 1) * stride), op.is_gradient and count < lanes
+        for k in range(on.count):
+            op.rows[k] = 0 if is_blank else last[on.neurons[k]]
+        if not is_blank and (stride == 0 or count == 1):
+            return
+    if size == on.count == stride == 1:
+        for lane in range(count):
+            floats[lane] = samples[lane]
+        return
+    for first in range(0, count - BLOCK + 1, BLOCK):
+        group = shifted(samples, first * stride)
+        if on.count == size >= BLOCK:
             for column in range(0, size, BLOCK):
                 k = min(column, size - BLOCK)  # The last block overlaps the one before.
-                transpose_block(rows, samples, first, k)
+                transpose_block(shifted(floats, k * lanes + first), lanes, shifted(group, k), stride)
         else:
-            group, part = samples[first:], rows[:, first:]
-            for k in range(len(neurons)):
-                n = neurons[k]
+            for k in range(on.count):
+                n = on.neurons[k]
                 for lane in range(BLOCK):
-                    part[k, lane] = group[lane, n]
+                    floats[k * lanes + first + lane] = group[lane * stride + n]
+    for lane in range(count - count % BLOCK, count):
+        for k in range(on.count):
+            floats[k * lanes + lane] = samples[lane * stride + on.neurons[k]]
 
 
-@kernel
-def scatter(rows: Array, dense: Array, tile: int, neurons: Array) -> None:
-    """Column `neurons[k]` gets row k, and the other columns get zero. The neurons are distinct and in order."""
-    lanes, size = rows.shape[1], dense.shape[1]
-    samples = dense[tile * lanes : (tile + 1) * lanes]
-    for first in range(0, len(samples), BLOCK):
-        if len(neurons) == size >= BLOCK and first + BLOCK <= len(samples):
+@inlined
+def scatter(op: Exchange, frame: Pointer) -> None:
+    """The k-th active column gets row k, and the other columns get zero."""
+    on, lanes, size = active(op.span, frame), lanes_of(op.rows), op.span.size
+    (samples, count), floats, stride = _tile(op, frame), as_floats(op.rows), op.sample_stride
+    for first in range(0, count, BLOCK):
+        group, members = shifted(samples, first * stride), min(BLOCK, count - first)
+        if on.count == size >= BLOCK and members == BLOCK:
             for column in range(0, size, BLOCK):
-                transpose_block(samples, rows, min(column, size - BLOCK), first)
+                k = min(column, size - BLOCK)
+                transpose_block(shifted(group, k), stride, shifted(floats, k * lanes + first), lanes)
             continue
-        group, part = samples[first : first + BLOCK], rows[:, first:]
-        if len(neurons) < size:
-            for lane in range(len(group)):
-                for column in range(size):
-                    group[lane, column] = 0
-        if len(group) == BLOCK:
-            for k in range(len(neurons)):
-                n = neurons[k]
+        if on.count < size:
+            for index in range(members * size):  # Results are contiguous.
+                group[index] = 0
+        if members == BLOCK:
+            for k in range(on.count):
+                n = on.neurons[k]
                 for lane in range(BLOCK):
-                    group[lane, n] = part[k, lane]
+                    group[lane * stride + n] = floats[k * lanes + first + lane]
             continue
-        for lane in range(len(group)):
-            for k in range(len(neurons)):
-                group[lane, neurons[k]] = part[k, lane]
+        for lane in range(members):
+            for k in range(on.count):
+                group[lane * stride + on.neurons[k]] = floats[k * lanes + first + lane]

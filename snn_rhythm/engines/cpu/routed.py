@@ -1,108 +1,82 @@
-"""The products of `products` for `routed_linear`. Branch b's rows lie `b * spacing` after those of branch 0."""
+"""The operations of `products` for `routed_linear`. Branch b's rows lie `b * spacing` after those of branch 0."""
 
-from numpy import ndarray as Array
+from typing import NamedTuple
 
-from snn_rhythm.engines.cpu.products import add_block
-from snn_rhythm.engines.cpu.simd import dots, fma, inlined, kernel, load, register_sums, splat, store
+from snn_rhythm.engines.cpu.products import add_block, side_of
+from snn_rhythm.engines.cpu.records import Bytes, Floats, Number, OwnFloats, Rows, Span, active
+from snn_rhythm.engines.cpu.simd import Pointer, dots, fma, inlined, register_sums
 
 # So many receivers share each load of a sender; their branches' rows stay in the first-level cache.
 _BLOCK = 8
 
 
-@kernel
-def routed_product(
-    rows: Array,
-    worker: int,
-    out: int,
-    receivers: Array,
-    first: int,
-    places: Array,
-    senders: Array,
-    weight: Array,
-    route: Array,
-    branches: int,
-    spacing: int,
-) -> None:
-    """Each branch's rows become the sum over its own synapses."""
-    for block in range(0, len(receivers), _BLOCK):
-        neurons = receivers[block : block + _BLOCK]
-        for branch in range(branches):
-            for r in range(len(neurons)):
-                store(rows, worker, out + branch * spacing + block + r, 0)
-        for k in range(len(senders)):
-            j, x = senders[k], load(rows, worker, first + places[k])
-            for r in range(len(neurons)):
-                row = out + route[neurons[r], j] * spacing + block + r
-                store(rows, worker, row, fma(weight[neurons[r], j], x, load(rows, worker, row)))
-
-
-@kernel
-def routed_reply(
-    rows: Array,
-    worker: int,
-    grad: int,
-    receivers: Array,
-    first: int,
-    places: Array,
-    senders: Array,
-    transposed: Array,
-    route: Array,
-    adding: bool,
-    spacing: int,
-) -> None:
-    """The senders' rows become, or gain, the gradient that comes back from the branches."""
-    for block in range(0, len(receivers), _BLOCK):
-        neurons = receivers[block : block + _BLOCK]
-        for k in range(len(senders)):
-            j = senders[k]
-            total = load(rows, worker, first + places[k]) if adding or block else splat(rows, 0)
-            for r in range(len(neurons)):
-                g = load(rows, worker, grad + route[neurons[r], j] * spacing + block + r)
-                total = fma(transposed[j, neurons[r]], g, total)
-            store(rows, worker, first + places[k], total)
-    if len(receivers) == 0 and not adding:
-        for k in range(len(senders)):
-            store(rows, worker, first + places[k], 0)
-
-
-@kernel
-def routed_weight_gradient(
-    rows: Array,
-    worker: int,
-    grad: int,
-    receivers: Array,
-    first: int,
-    places: Array,
-    senders: Array,
-    total: Array,
-    route: Array,
-    spacing: int,
-) -> None:
-    """As `products.weight_gradient`, each synapse taking the gradient of its own branch."""
-    last_row, last_column = len(receivers) - 1, len(senders) - 1
-    for r0 in range(0, len(receivers), 4):
-        r1, r2, r3 = min(r0 + 1, last_row), min(r0 + 2, last_row), min(r0 + 3, last_row)
-        i0, i1, i2, i3 = receivers[r0], receivers[r1], receivers[r2], receivers[r3]
-        for c0 in range(0, len(senders), 4):
-            c1, c2, c3 = min(c0 + 1, last_column), min(c0 + 2, last_column), min(c0 + 3, last_column)
-            block = route, (i0, i1, i2, i3), (grad + r0, grad + r1, grad + r2, grad + r3), spacing
-            sums = register_sums(
-                _column(rows, worker, first + places[c0], senders[c0], *block),
-                _column(rows, worker, first + places[c1], senders[c1], *block),
-                _column(rows, worker, first + places[c2], senders[c2], *block),
-                _column(rows, worker, first + places[c3], senders[c3], *block),
-            )
-            add_block(total, receivers[r0:], senders[c0:], sums)
+class Routed(NamedTuple):
+    branch_rows: Rows
+    receivers: Span
+    source: Rows
+    senders: Span
+    weight: Floats
+    route: Bytes
+    branches: Number
+    spacing: Number
+    total: OwnFloats
+    """The weights' gradient."""
 
 
 @inlined
-def _column(
-    rows: Array, worker: int, row: int, j: int, route: Array, i: tuple[int, ...], grad: tuple[int, ...], spacing: int
-) -> object:
+def routed_product(op: Routed, frame: Pointer) -> None:
+    """Each branch's rows become the sum over its own synapses."""
+    out, into = active(op.receivers, frame), active(op.senders, frame)
+    for block in range(0, out.count, _BLOCK):
+        end = min(block + _BLOCK, out.count)
+        for branch in range(op.branches):
+            for r in range(block, end):
+                op.branch_rows[branch * op.spacing + r] = 0
+        for k in range(into.count):
+            j, x = into.neurons[k], op.source[k]
+            for r in range(block, end):
+                synapse = out.neurons[r] * op.senders.size + j
+                row = op.route[synapse] * op.spacing + r
+                op.branch_rows[row] = fma(op.weight[synapse], x, op.branch_rows[row])
+
+
+@inlined
+def routed_reply(op: Routed, frame: Pointer) -> None:
+    """The senders' rows gain the gradient that comes back from the branches."""
+    out, into = active(op.receivers, frame), active(op.senders, frame)
+    for block in range(0, out.count, _BLOCK):
+        for k in range(into.count):
+            j, total = into.neurons[k], op.source[k]
+            for r in range(block, min(block + _BLOCK, out.count)):
+                synapse = out.neurons[r] * op.senders.size + j
+                total = fma(op.weight[synapse], op.branch_rows[op.route[synapse] * op.spacing + r], total)
+            op.source[k] = total
+
+
+@inlined
+def routed_weight_gradient(op: Routed, frame: Pointer) -> None:
+    """Each synapse takes the gradient of its own branch."""
+    out, into = side_of(op.branch_rows, op.receivers, frame), side_of(op.source, op.senders, frame)
+    last_row, last_column = out.count - 1, into.count - 1
+    for r0 in range(0, out.count, 4):
+        r = r0, min(r0 + 1, last_row), min(r0 + 2, last_row), min(r0 + 3, last_row)
+        for c0 in range(0, into.count, 4):
+            sums = register_sums(
+                _column(op, out.neurons, r, into.neurons, c0),
+                _column(op, out.neurons, r, into.neurons, min(c0 + 1, last_column)),
+                _column(op, out.neurons, r, into.neurons, min(c0 + 2, last_column)),
+                _column(op, out.neurons, r, into.neurons, min(c0 + 3, last_column)),
+            )
+            add_block(op.total, op.senders.size, out, r0, into, c0, sums)
+
+
+@inlined
+def _column(op: Routed, receivers: Pointer, r: tuple[int, ...], senders: Pointer, c: int) -> object:
+    j, columns = senders[c], op.senders.size
     return dots(
-        load(rows, worker, row),
-        load(rows, worker, grad[0] + route[i[0], j] * spacing),
-        load(rows, worker, grad[1] + route[i[1], j] * spacing),
-        load(rows, worker, grad[2] + route[i[2], j] * spacing),
-        load(rows, worker, grad[3] + route[i[3], j] * spacing),
+        op.source[c],
+        op.branch_rows[op.route[receivers[r[0]] * columns + j] * op.spacing + r[0]],
+        op.branch_rows[op.route[receivers[r[1]] * columns + j] * op.spacing + r[1]],
+        op.branch_rows[op.route[receivers[r[2]] * columns + j] * op.spacing + r[2]],
+        op.branch_rows[op.route[receivers[r[3]] * columns + j] * op.spacing + r[3]],
     )

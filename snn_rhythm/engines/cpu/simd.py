@@ -1,12 +1,13 @@
-"""SIMD vectors of float32 for Numba. Explicit vectors compile faster, and more surely, than vectorised loops.
+"""SIMD vectors of float32 and raw pointers for Numba. Every private name of Numba's that the library uses is here.
 
-A vector may span several registers; LLVM splits it. Its width is part of the dtype of the array that it is loaded
-from (`as_vectors`), so Numba specialises each kernel on it. Operations take any mix of vectors and scalars.
+Explicit vectors compile faster, and more surely, than vectorised loops. A vector may span several registers; LLVM
+splits it. Operations take any mix of vectors and scalars. Nothing is bounds-checked.
 """
 
-import contextlib
 import functools
 import math
+import operator
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,9 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, models, register_model
-from numba.np.arrayobj import populate_array
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, models, register_model
 
 _HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features())
 REGISTER = 16 if _HAS_AVX512 else 8
@@ -26,22 +28,22 @@ BLOCK = 8
 """The side of the square that `transpose_block` copies."""
 
 
-kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
-"""Compiles without the GIL, and without reference counting, since kernels allocate nothing."""
+COMPILER = f"Numba {numba.__version__} for {cpu_target.target_context.codegen().magic_tuple()}"
+_OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels allocate nothing, so need no reference counting.
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
-inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+kernel = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 """For helpers that take or return vectors, which then stay in registers."""
 
+Pointer = Any
+"""Indexed like an array."""
 
-def cached_kernel(function: Callable[..., Any]) -> Any:
-    """A `kernel` that is kept on disk, along with all that it calls. It must have one variant only.
 
-    Numba numbers a function's variants without a lock, so processes that compile at once could swap them.
-    """
-    compiled = kernel(function)
-    with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write to.
-        compiled.enable_caching()
-    return compiled
+def entry_point(function: Callable[..., None], is_cached: bool) -> Any:
+    """Compile a C function of two pointers to int64."""
+    pointer = types.CPointer(types.int64)
+    return numba.cfunc(types.void(pointer, pointer), cache=is_cached, **_OPTIONS)(function)
 
 
 class _Vector(types.Type):
@@ -56,8 +58,48 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(ir.FloatType(), vector.lanes))
 
 
-def _element(array: Any) -> _Vector:
-    return _Vector(array.dtype.count // 4)
+class _Rows(types.Type):
+    """A pointer to vectors, aligned to a register."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"rows_of_{lanes}")
+
+
+@register_model(_Rows)
+class _RowsModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, rows: _Rows) -> None:
+        super().__init__(manager, rows, ir.VectorType(ir.FloatType(), rows.lanes).as_pointer())
+
+
+def _row(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, int]:
+    """The address and alignment of `rows[index]`."""
+    index = context.cast(builder, args[1], signature.args[1], types.intp)
+    return builder.gep(args[0], [index]), 4 * min(signature.args[0].lanes, REGISTER)
+
+
+@infer_global(operator.getitem)
+class _GetRow(AbstractTemplate):
+    def generic(self, args: Any, kws: Any) -> Any:
+        return _Vector(args[0].lanes)(*args) if isinstance(args[0], _Rows) else None
+
+
+@infer_global(operator.setitem)
+class _SetRow(AbstractTemplate):
+    def generic(self, args: Any, kws: Any) -> Any:
+        return types.void(*args) if isinstance(args[0], _Rows) else None
+
+
+@lower_builtin(operator.getitem, _Rows, types.Integer)
+def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    address, alignment = _row(context, builder, signature, args)
+    return builder.load(address, align=alignment)
+
+
+@lower_builtin(operator.setitem, _Rows, types.Integer, types.Any)
+def _store(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    vector = _widen(context, builder, args[2], signature.args[2], signature.args[0].lanes)
+    return builder.store(vector, *_row(context, builder, signature, args))
 
 
 def _like(x: Any, value: float) -> ir.Constant:
@@ -85,55 +127,115 @@ def _llvm(builder: Any, name: str, *args: Any) -> Any:
     return builder.call(function, args)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """Of `array[tile, row]`, in a C-contiguous array of vectors. Unchecked."""
-    array = context.make_array(signature.args[0])(context, builder, args[0])
-    tile, row = (context.cast(builder, args[i], signature.args[i], types.intp) for i in (1, 2))
-    index = builder.add(builder.mul(tile, builder.extract_value(array.shape, 1)), row)
-    vector = context.get_value_type(_element(signature.args[0]))
-    return builder.gep(builder.bitcast(array.data, vector.as_pointer()), [index])
+def type_of(element: str, lanes: int) -> Any:
+    """A pointer to "vector"s of `lanes`, to "register"s, or to one of NumPy's types; or, for "", an integer."""
+    if element in ("vector", "register"):
+        return _Rows(lanes if element == "vector" else min(lanes, REGISTER))
+    return types.CPointer(getattr(types, element)) if element else types.int64
 
 
-@intrinsic(prefer_literal=True)
-def as_vectors(_: Any, floats: Any, lanes: Any) -> Any:
-    """A view of C-contiguous floats, [a, b, lanes], as vectors, [a, b]. `lanes` is a literal."""
-    # Raw bytes, whose length Numba spells out in a kernel's symbol. It only numbers a structured dtype, anew in each
-    # process, so that cached kernels of different widths could be linked in place of each other.
-    vectors = types.Array(types.CharSeq(4 * lanes.literal_value), 2, "C")
+def reader(fields: Callable[[Any], Any], cls: Any, lanes: int) -> Any:
+    """An intrinsic that makes a named tuple `cls` from `(record, frame)`.
+
+    `fields(cls)` lists for each field a nested class, or its element and a function from the record's word and the
+    frame to its value. Both take an `ir.IRBuilder` first.
+    """
+
+    def typed(cls: Any) -> Any:
+        members = [type_of(kind[0], lanes) if isinstance(kind, tuple) else typed(kind) for kind in fields(cls)]
+        return types.BaseTuple.from_types(members, cls)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        source = context.make_array(floats)(context, builder, args[0])
-        view = context.make_array(vectors)(context, builder)
-        shape, strides = (cgutils.unpack_tuple(builder, axes)[:2] for axes in (source.shape, source.strides))
-        populate_array(view, builder.bitcast(source.data, view.data.type), shape, strides, vectors.dtype.count, None)
-        return view._getvalue()
+        words = (builder.load(builder.gep(args[0], [_INT64(index)])) for index in range(1 << 20))
 
-    return vectors(floats, lanes), generate
+        def in_frame(index: Any) -> Any:
+            return builder.load(builder.gep(args[1], [_INT64(index) if isinstance(index, int) else index]))
+
+        def build(kind: Any) -> Any:
+            if not isinstance(kind, tuple):
+                return context.make_tuple(builder, typed(kind), [build(member) for member in fields(kind)])
+            value = kind[1](builder, next(words), in_frame)
+            return builder.inttoptr(value, context.get_value_type(type_of(kind[0], lanes))) if kind[0] else value
+
+        return build(cls)
+
+    return intrinsic(lambda _, record, frame: (typed(cls)(record, frame), generate))
+
+
+def _cast(target: Callable[[Any], Any], convert: Callable[[Any], Any]) -> Any:
+    def typed(_: Any, value: Any) -> Any:
+        result = target(value)
+        return result(value), lambda context, builder, _, args: convert(builder)(
+            args[0], context.get_value_type(result)
+        )
+
+    return intrinsic(typed)
+
+
+as_floats = _cast(lambda _: types.CPointer(types.float32), lambda builder: builder.bitcast)
+words_at = _cast(lambda _: types.CPointer(types.int64), lambda builder: builder.inttoptr)
+indices_at = _cast(lambda _: types.CPointer(types.int32), lambda builder: builder.inttoptr)
+address_of = _cast(lambda _: types.int64, lambda builder: builder.ptrtoint)
 
 
 @intrinsic
-def load(_: Any, array: Any, tile: Any, row: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args), align=4)
-
-    return _element(array)(array, tile, row), generate
+def lanes_of(_: Any, rows: Any) -> Any:
+    return types.int64(rows), lambda *_: _INT64(rows.lanes)
 
 
 @intrinsic
-def store(_: Any, array: Any, tile: Any, row: Any, value: Any) -> Any:
+def shifted(_: Any, pointer: Any, count: Any) -> Any:
+    """`pointer`, `count` elements on."""
+    return pointer(pointer, types.intp), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def call(_: Any, address: Any, record: Any, frame: Any) -> Any:
+    """An `entry_point`, by its address."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector = _widen(context, builder, args[3], value, _element(array).lanes)
-        builder.store(vector, _address(context, builder, signature, args), align=4)
+        function = ir.FunctionType(ir.VoidType(), [args[1].type, args[2].type]).as_pointer()
+        builder.call(builder.inttoptr(args[0], function), args[1:])
 
-    return types.void(array, tile, row, value), generate
+    return types.void(types.int64, record, frame), generate
 
 
 @intrinsic
-def splat(_: Any, array: Any, number: Any) -> Any:
-    """`number` as a vector like those of `array`."""
-    vector = _element(array)
-    return vector(array, number), lambda context, builder, _, args: _widen(
-        context, builder, args[1], number, vector.lanes
+def take_next(_: Any, counter: Any) -> Any:
+    """Atomically add 1 to `counter[0]`, and return what it was."""
+    return types.int64(counter), lambda _, builder, __, args: builder.atomic_rmw("add", args[0], _INT64(1), "seq_cst")
+
+
+FLUSHING_DENORMALS = 0x8040
+"""Bits of x86's floating-point mode. There, a denormal takes a hundred times as long; elsewhere they do nothing."""
+
+
+@intrinsic
+def swap_float_mode(_: Any, kept: Any, added: Any) -> Any:
+    """Set this thread's mode to `mode & kept | added`, and return the old one."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if platform.machine().lower() not in ("x86_64", "amd64"):
+            return _INT32(0)
+        mode, kind = cgutils.alloca_once(builder, _INT32), ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+        read, write = (
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{verb}mxcsr") for verb in ("st", "ld")
+        )
+        builder.call(read, [builder.bitcast(mode, cgutils.voidptr_t)])
+        old = builder.load(mode)
+        builder.store(builder.or_(builder.and_(old, args[0]), args[1]), mode)
+        builder.call(write, [builder.bitcast(mode, cgutils.voidptr_t)])
+        builder.fence("seq_cst")  # Streamed stores must be visible to the other threads too.
+        return old
+
+    return types.int32(types.int32, types.int32), generate
+
+
+@intrinsic
+def splat(_: Any, rows: Any, number: Any) -> Any:
+    """`number` as a vector like those of `rows`."""
+    return _Vector(rows.lanes)(rows, number), lambda context, builder, _, args: _widen(
+        context, builder, args[1], number, rows.lanes
     )
 
 
@@ -143,86 +245,95 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
 
 
 @intrinsic
-def stream(_: Any, array: Any, tile: Any, row: Any, value: Any) -> Any:
-    """`store` past the cache, for data that will not be read soon. `array` must be aligned to a register."""
+def stream(_: Any, rows: Any, index: Any, value: Any) -> Any:
+    """`rows[index] = value`, past the cache, for data that will not be read soon."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector = _widen(context, builder, args[3], value, _element(array).lanes)
-        instruction = builder.store(vector, _address(context, builder, signature, args), align=4 * REGISTER)
-        instruction.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        instruction = _store(context, builder, signature, args)
+        if rows.lanes >= 16:  # Less than a cache line would have to be merged with memory.
+            instruction.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
-    return types.void(array, tile, row, value), generate
+    return types.void(rows, index, value), generate
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Ask for the cache line `offset` bytes into `array`. An offset outside it is harmless."""
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Ask for the cache lines of `pointer[index]`. Any index is harmless."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        data = builder.bitcast(context.make_array(array)(context, builder, args[0]).data, cgutils.voidptr_t)
-        int32 = ir.IntType(32)
-        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        read, keep, data_cache = int32(0), int32(2), int32(1)
-        builder.call(function, [builder.gep(data, [args[1]]), read, keep, data_cache])
+        data = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        read, keep, data_cache = _INT32(0), _INT32(2), _INT32(1)
+        for offset in range(0, 4 * getattr(pointer, "lanes", 1), 64):
+            builder.call(function, [builder.gep(data, [_INT64(offset)]), read, keep, data_cache])
 
-    return types.void(array, types.intp), generate
+    return types.void(pointer, types.intp), generate
 
 
 @intrinsic
-def transpose_block(_: Any, target: Any, source: Any, row: Any, column: Any) -> Any:
-    """`target[c, r] = source[r, c]` over the square that starts at `row`, `column`. Rows are contiguous. Unchecked."""
+def transpose_block(_: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
+    """`target[c * target_stride + r] = source[r * source_stride + c]`, over a square of `BLOCK`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def addresses(array_type: Any, value: Any, first_row: Any, first_column: Any) -> list[Any]:
-            array = context.make_array(array_type)(context, builder, value)
-            vector = ir.VectorType(ir.FloatType(), BLOCK)
-            starts = [[builder.add(first_row, first_row.type(k)), first_column] for k in range(BLOCK)]
-            pointers = (cgutils.get_item_pointer(context, builder, array_type, array, start) for start in starts)
-            return [builder.bitcast(pointer, vector.as_pointer()) for pointer in pointers]
+        def addresses(floats: Any, stride: Any) -> list[Any]:
+            pointers = (builder.gep(floats, [builder.mul(stride, _INT64(k))]) for k in range(BLOCK))
+            return [builder.bitcast(pointer, ir.VectorType(ir.FloatType(), BLOCK).as_pointer()) for pointer in pointers]
 
-        vectors = [builder.load(address, align=4) for address in addresses(source, args[1], args[2], args[3])]
+        vectors = [builder.load(address, align=4) for address in addresses(args[2], args[3])]
         half = BLOCK // 2
         zips = [[first + k + side for k in range(half) for side in (0, BLOCK)] for first in (0, half)]
         for _ in range(half.bit_length()):  # A perfect shuffle, log2(BLOCK) times over, is a transposition.
             vectors = [_shuffle(builder, vectors[k], vectors[k + half], order) for k in range(half) for order in zips]
-        for vector, address in zip(vectors, addresses(target, args[0], args[3], args[2]), strict=True):
+        for vector, address in zip(vectors, addresses(args[0], args[1]), strict=True):
             builder.store(vector, address, align=4)
 
-    return types.void(target, source, types.intp, types.intp), generate
+    return types.void(target, types.intp, source, types.intp), generate
 
 
 def _registers(builder: Any, vector: Any) -> list[Any]:
-    firsts = range(0, vector.type.count, REGISTER)
-    return [_shuffle(builder, vector, vector, range(first, first + REGISTER)) for first in firsts]
+    width = min(vector.type.count, REGISTER)
+    return [
+        _shuffle(builder, vector, vector, range(first, first + width)) for first in range(0, vector.type.count, width)
+    ]
 
 
 @intrinsic
-def accumulate(_: Any, array: Any, tile: Any, row: Any, value: Any) -> Any:
-    """Add all registers of `value` to one of `array`, whose lanes are to be summed later."""
+def accumulate(_: Any, sums: Any, index: Any, value: Any) -> Any:
+    """Add all registers of `value` to `sums[index]`, whose lanes are to be summed later."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args)
-        vector = _widen(context, builder, args[3], value, max(getattr(value, "lanes", 1), REGISTER))
-        total = functools.reduce(builder.fadd, [*_registers(builder, vector), builder.load(address, align=4)])
-        builder.store(total, address, align=4)
+        parts = _registers(
+            builder, _widen(context, builder, args[2], value, max(getattr(value, "lanes", 1), sums.lanes))
+        )
+        total = functools.reduce(builder.fadd, [*parts, _load(context, builder, signature, args)])
+        builder.store(total, *_row(context, builder, signature, args))
 
-    return types.void(array, tile, row, value), generate
+    return types.void(sums, index, value), generate
+
+
+def _dot(builder: Any, a: Any, b: Any) -> Any:
+    first, *rest = zip(_registers(builder, a), _registers(builder, b), strict=True)
+    return functools.reduce(lambda total, pair: _llvm(builder, "fmuladd", *pair, total), rest, builder.fmul(*first))
+
+
+@intrinsic
+def dot(_: Any, a: Any, b: Any) -> Any:
+    """A register whose lanes add up to the dot product."""
+    return _Vector(min(a.lanes, REGISTER))(a, b), lambda _, builder, __, args: _dot(builder, *args)
 
 
 @intrinsic
 def dots(_: Any, x: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     """Four registers, whose lanes add up to the dot products of `x` with `a`, `b`, `c` and `d`."""
+    width = min(x.lanes, REGISTER)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def dot(other: Any) -> Any:
-            first, *rest = zip(_registers(builder, args[0]), _registers(builder, other), strict=True)
-            return functools.reduce(lambda s, pair: _llvm(builder, "fmuladd", *pair, s), rest, builder.fmul(*first))
+        p, q, r, s = (_dot(builder, args[0], other) for other in args[1:])
+        low, high = _shuffle(builder, p, q, range(2 * width)), _shuffle(builder, r, s, range(2 * width))
+        return _shuffle(builder, low, high, range(4 * width))
 
-        low, high = (_shuffle(builder, dot(p), dot(q), range(2 * REGISTER)) for p, q in (args[1:3], args[3:5]))
-        return _shuffle(builder, low, high, range(4 * REGISTER))
-
-    return _Vector(4 * REGISTER)(x, a, b, c, d), generate
+    return _Vector(4 * width)(x, a, b, c, d), generate
 
 
 @intrinsic

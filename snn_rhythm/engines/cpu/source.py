@@ -1,121 +1,161 @@
-"""Writes a chain out as two Numba kernels, forward and backward.
-
-A kernel takes one tile of samples through every step of every link. All that passes between links stays in a few
-scratch rows, and so in the cache; only the tape goes to memory.
-"""
+"""Compiles operations for a tile width, and writes a cell's `Program` out as two of them."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from textwrap import indent
-from types import ModuleType
-
-import numba
-from numba.core.registry import cpu_target
+from typing import Any
 
 from snn_rhythm.engines import kernel_cache
-from snn_rhythm.engines.cpu import layout, products, routed, simd
-from snn_rhythm.engines.cpu.link_source import OPERATIONS, LinkForm, LinkWriter
+from snn_rhythm.engines.cpu import simd
+from snn_rhythm.engines.cpu.moves import TAPE_ROWS_AHEAD
+from snn_rhythm.engines.lowering.program import Program
+from snn_rhythm.engines.schedule import Flag
 
-_SHARED_ARGUMENTS = ("floats", "regions", "everyone", "zeros", "x")
-_LINK_ARGUMENTS = (
-    *("starts", "neuron", "emit_starts", "emit_neuron", "flags", "drive_route", "feedback_route"),
-    *("constants", "params", "state", "tape_floats", "keep_floats", "drive_weights", "feedback_weights"),
+_OPERATIONS = {
+    **{op: op + "({})" for op in ("neg", "absolute", "exp", "log", "sqrt")},
+    **{op: op + "({}, {})" for op in ("add", "sub", "mul", "div", "gt", "ge", "eq", "ne")},
+    "where": "where({}, {}, {})",
+}
+_PACKAGE = "snn_rhythm.engines.cpu"
+_HELPERS = tuple(
+    Path(__file__).with_name(f"{name}.py")
+    for name in ("simd", "records", "layout", "moves", "products", "routed", "convolution", "driver")
 )
-_FORWARD_ARGUMENTS = ("biases", "last_state")
-# The backward kernel takes weights transposed. `sum_floats` holds the gradients of the biases, then of the parameters.
-_BACKWARD_ARGUMENTS = (
-    *("grad_last_state", "grad_first_state"),
-    *("grad_drive_weights", "grad_feedback_weights", "sum_floats"),
-)
 
-# Naming the compiler, the processor and the width gives each variant a file of its own, as `cached_kernel` needs.
-_TEMPLATE = """\
-# For Numba {numba} and {processor}.
-from snn_rhythm.engines.cpu.layout import gather, prefetch_row, prefetch_step, scatter
-from snn_rhythm.engines.cpu.products import bias_gradient, product, weight_gradient
-from snn_rhythm.engines.cpu.routed import routed_product, routed_reply, routed_weight_gradient
-from snn_rhythm.engines.cpu.simd import accumulate, as_vectors, cached_kernel, load, store, stream, {operations}
+_FIXED = """\
+from {module} import {name}, {record}
+from {package}.records import reader
 
-LANES = {lanes}
+read = reader({record}, lanes={lanes})
 
 
-@cached_kernel
-def forward(worker, first_tile, end_tile, {forward_arguments}):
-{setup}
-    for tile in range(first_tile, end_tile):
-{forward_start}
-        for t in range(len(x)):
-{forward_step}
-{forward_end}
-
-
-@cached_kernel
-def backward(worker, first_tile, end_tile, {backward_arguments}):
-{setup}
-{backward_setup}
-    for tile in range(first_tile, end_tile):
-{backward_start}
-        for t in range(len(x) - 1, -1, -1):
-{backward_step}
-{backward_end}
+def entry(record, frame):
+    {name}(read(record, frame), frame)
 """
 
+_CELL = '''\
+"""The {direction} pass of one cell, over the neurons that it visits at one step."""
+from typing import NamedTuple
 
-@functools.lru_cache(maxsize=256)
-def kernels(forms: tuple[LinkForm, ...], lanes: int) -> ModuleType:
-    """A module with `forward` and `backward`, for tiles of `lanes` samples."""
-    links = [LinkWriter(form, index) for index, form in enumerate(forms)]
-    first, last = links[0], links[-1]
-    direct = not first.form.matrices
-    inputs = "now_0" if direct else "everyone[: x.shape[2]]"
-    source_rows, grad_rows = ("drive0_0", "drive0_0") if direct else ("output_x", "grad_output_x")
-    regions = ["output_x", "grad_output_x", *(f"{name}_{link.i}" for link in links for name in link.form.regions)]
-    read_input = f"gather(floats[worker, {source_rows}:], x[t], tile, {inputs}, False)"
+from {package}.records import T, Bytes, Floats, Number, Rows, Span, Sums, Tape, active, reader
+from {package}.simd import accumulate, address_of, prefetch, stream, {operations}
 
-    def arguments(ends: tuple[str, ...], own: tuple[str, ...]) -> str:
-        per_link = [f"{name}_{link.i}" for link in links for name in (*_LINK_ARGUMENTS, *own)]
-        return ", ".join([*_SHARED_ARGUMENTS, *ends, *per_link])
 
-    def each(write: Callable[[LinkWriter], Iterable[str]], order: int = 1) -> list[str]:
-        return [line for link in links[::order] for line in write(link)]
+class Cell(NamedTuple):
+    visits: Span
+    flags: Bytes
+    constants: Floats
+    tape: Tape
+{fields}
 
-    source = _TEMPLATE.format(
-        lanes=lanes,
-        numba=numba.__version__,
-        processor=cpu_target.target_context.codegen().magic_tuple(),
-        operations=", ".join(OPERATIONS),
-        forward_arguments=arguments(("y",), _FORWARD_ARGUMENTS),
-        backward_arguments=arguments(("grad_y", "grad_x"), _BACKWARD_ARGUMENTS),
-        setup=_block(1, [f"{name} = regions[{k}]" for k, name in enumerate(regions)], _SETUP, each(LinkWriter.setup)),
-        backward_setup=_block(1, each(LinkWriter.backward_setup)),
-        forward_start=_block(2, each(LinkWriter.forward_start)),
-        forward_step=_block(
-            3,
-            each(LinkWriter.neurons_at_step),
-            [f"prefetch_step({dense}, t + 1, tile, floats.shape[2])" for dense in ("x", "y")],
-            [read_input],
-            each(LinkWriter.forward_step),
-            [f"scatter(floats[worker, output_{last.i}:], y[t], tile, now_{last.i})"],
-        ),
-        forward_end=_block(2, each(LinkWriter.forward_end)),
-        backward_start=_block(2, each(LinkWriter.backward_start)),
-        backward_step=_block(
-            3,
-            each(LinkWriter.neurons_at_step),
-            [f"prefetch_step({dense}, t - 1, tile, floats.shape[2])" for dense in ("x", "grad_y")],
-            [] if direct else [read_input],
-            [f"gather(floats[worker, grad_output_{last.i}:], grad_y[t], tile, now_{last.i}, True)"],
-            each(LinkWriter.backward_step, order=-1),
-            each(LinkWriter.weight_gradients),
-            ["if len(grad_x):", f"    scatter(floats[worker, {grad_rows}:], grad_x[t], tile, {inputs})"],
-        ),
-        backward_end=_block(2, each(LinkWriter.backward_end)),
+
+read = reader(Cell, lanes={lanes})
+
+
+def entry(record, frame):
+    cell = read(record, frame)
+    on = active(cell.visits, frame)
+{constants}
+    for k in range({order}):
+        n, pair = on.neurons[k], on.taped + k
+{body}
+'''
+
+
+def _compiled(source: str) -> Any:
+    # Naming the compiler and the processor gives each variant a file of its own.
+    return kernel_cache.compiled(
+        f"# {simd.COMPILER}\n{source}", _HELPERS, lambda module, is_cached: simd.entry_point(module.entry, is_cached)
     )
-    return kernel_cache.load(source, (simd, products, routed, layout))
 
 
-_SETUP = ["rows = as_vectors(floats, LANES)", "emitting_x = places_x = everyone[: x.shape[2]]", "adding = zeros[:0]"]
+@functools.cache
+def operation(function: Any, lanes: int) -> int:
+    """The address of `function(record, frame)`, compiled for tiles of `lanes` samples."""
+    record = next(iter(inspect.get_annotations(function.py_func).values()))
+    names = {"module": function.__module__, "name": function.__name__, "record": record.__name__}
+    return _compiled(_FIXED.format(**names, package=_PACKAGE, lanes=lanes)).address
 
 
-def _block(depth: int, *groups: Iterable[str]) -> str:
-    return indent("\n".join(line for group in groups for line in group), "    " * depth)
+@functools.cache
+def driver() -> Any:
+    return _compiled(f"from {_PACKAGE}.driver import drive\n\n\ndef entry(job, _):\n    drive(job)\n")
+
+
+def cell_fields(program: Program, params: int, is_backward: bool) -> list[tuple[str, int, str]]:
+    """The kind, index and annotation of each field of a cell's record, after the four that all have."""
+    counts = {"drive": len(program.grad_drives), "state": len(program.new_state), "output": len(program.outputs)}
+    rows = [(kind, index) for kind, count in counts.items() for index in range(count)]
+    fields = [(f"grad_{kind}" if is_backward else kind, index, "Rows") for kind, index in rows]
+    fields += [
+        (kind, index, type_) for index in range(params) for kind, type_ in (("param", "Floats"), ("stride", "Number"))
+    ]
+    if is_backward:
+        fields += [("output", index, "Rows") for index in program.recomputed]
+        fields += [("grad_param", index, "Sums") for index in program.learned]
+    return fields
+
+
+def cell_source(program: Program, params: int, lanes: int, is_backward: bool) -> str:
+    """State has a row per neuron `n`; drives and outputs have one per visit `k`."""
+    taped = len(program.taped)
+    loads: dict[str, Callable[[int], str]] = {
+        "literal": str,
+        "constant": "constant_{}".format,
+        "param": "cell.param{0}[n * cell.stride{0}]".format,
+        "flag": _flag,
+        "drive": "cell.drive{}[k]".format,
+        "state": "cell.state{}[n]".format,
+    }
+    if is_backward:
+        loads |= {"grad_output": "cell.grad_output{}[k]".format, "grad_state": "cell.grad_state{}[n]".format}
+        loads["tape"] = f"cell.tape[pair * {taped} + {{}}]".format
+        stores = [
+            *_stores("cell.grad_drive{}[k] = {{}}", enumerate(program.grad_drives)),
+            *_stores("cell.grad_state{}[n] = {{}}", enumerate(program.grad_state)),
+            *_stores("accumulate(cell.grad_param{}, n, {{}})", zip(program.learned, program.grad_params, strict=True)),
+            *_stores("cell.output{}[k] = {{}}", ((index, program.outputs[index]) for index in program.recomputed)),
+        ]
+        body = [f"prefetch(cell.tape, pair * {taped} + {index - TAPE_ROWS_AHEAD})" for index in range(taped)]
+    else:
+        stores = [
+            *_stores("cell.state{}[n] = {{}}", enumerate(program.new_state)),
+            *_stores("cell.output{}[k] = {{}}", enumerate(program.outputs)),
+            *_stores(
+                f"if address_of(cell.tape): stream(cell.tape, pair * {taped} + {{}}, {{{{}}}})",
+                enumerate(program.taped),
+            ),
+        ]
+        body = []
+    return _CELL.format(
+        direction="backward" if is_backward else "forward",
+        package=_PACKAGE,
+        operations=", ".join(_OPERATIONS),
+        fields=_block(
+            1, (f"{kind}{index}: {type_}" for kind, index, type_ in cell_fields(program, params, is_backward))
+        ),
+        lanes=lanes,
+        constants=_block(1, (f"constant_{index} = cell.constants[{index}]" for index in range(len(program.constants)))),
+        order="on.count - 1, -1, -1" if is_backward else "on.count",
+        body=_block(2, body + program.statements(stores, loads, _OPERATIONS)),
+    )
+
+
+def cell_operation(source: str) -> int:
+    return _compiled(source).address
+
+
+def _flag(bit: int) -> str:
+    # The state that a call starts from has already caught up on any pause.
+    is_after_start = " & (frame[T] > 0)" * (bit == Flag.AFTER_PAUSE)
+    return f"(cell.flags[on.pair + k] >> {bit}) & 1{is_after_start}  # {Flag(bit).name}"
+
+
+def _stores(template: str, nodes: Iterable[tuple[int, Any]]) -> list[tuple[str, Any]]:
+    return [(template.format(index), node) for index, node in nodes]
+
+
+def _block(depth: int, lines: Iterable[str]) -> str:
+    return indent("\n".join(lines), "    " * depth)

@@ -37,7 +37,10 @@ def block_product(
         block = tl.load(weight + receivers[:, None] * fan_in + j[None, :], live[:, None] & sending[None, :], other=0.0)
         present = sending[:, None] & (samples < batch)[None, :]
         x = tl.load(values + rows[:, None] * batch + samples[None, :], present, other=0.0)
-        total += tl.dot(block, x, input_precision="ieee")
+        if LANES >= 16:
+            total += tl.dot(block, x, input_precision="ieee")
+        else:  # Narrower than tl.dot allows.
+            total += tl.sum(block[:, :, None] * x[None, :, :], 1)
     return total
 
 
@@ -50,7 +53,6 @@ def product(
     sender_starts: Pointer,
     senders: Pointer,
     weight: Pointer,
-    bias: Pointer,
     fan_in: int,
     batch: int,
     ROWS: tl.constexpr,
@@ -65,7 +67,6 @@ def product(
         i = tl.load(receivers + pairs, live, other=0).to(tl.int64)
         first, end = tl.load(sender_starts + t), tl.load(sender_starts + t + 1)
         total = block_product(weight, fan_in, i, live, values, senders, first, end, samples, batch, False, ROWS, LANES)
-        total += tl.load(bias + i, live, other=0.0)[:, None]
         present = live[:, None] & (samples < batch)[None, :]
         tl.store(out + pairs.to(tl.int64)[:, None] * batch + samples[None, :], total, present)
 

@@ -6,12 +6,14 @@ it, a block of samples goes through the steps, and takes the recurrent product b
 
 import functools
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from textwrap import indent
 from types import ModuleType
 
 from snn_rhythm.engines import kernel_cache
+from snn_rhythm.engines.circuit import Cell
 from snn_rhythm.engines.cuda import products
-from snn_rhythm.engines.tracing.program import Program
+from snn_rhythm.engines.lowering.program import Program
 
 _OPERATIONS = {
     **{op: f"{{}} {sign} {{}}" for op, sign in {"add": "+", "sub": "-", "mul": "*", "div": "/"}.items()},
@@ -31,13 +33,13 @@ import triton.language as tl
 from snn_rhythm.engines.cuda.products import block_product
 """
 
-# Arrays with several parts are [parts, pairs, B] or [parts, size, B]. `order` is a visit table or, with
-# recurrence, the numbers of all neurons.
+# Arrays with several parts are [parts, pairs, B] or [parts, size, B]. `order` is a visit table or, with recurrence,
+# the numbers of all neurons. No argument may be called `params`, a name that Triton's launcher uses itself.
 _KERNEL = """
 
 @triton.jit
 def {name}(
-    starts, neuron, flags, order, constants, params, feedback_weights, state, drives, feedbacks, tape, {arrays},
+    starts, neuron, flags, order, constants, per_neuron_values, feedback_weights, state, drives, tape, {arrays},
     rounds, size, pairs, batch, ROWS: tl.constexpr, LANES: tl.constexpr, TAPE: tl.constexpr
 ):
     samples = tl.program_id(1) * LANES + tl.arange(0, LANES)
@@ -67,73 +69,66 @@ earlier_first = tl.where(t > 0, tl.load(starts + tl.maximum(t - 1, 0)), 0)
 earlier_end = tl.where(t > 0, first, size)"""
 
 
-@functools.lru_cache(maxsize=256)
-def kernels(program: Program) -> ModuleType:
-    """A module with `forward` and `backward`. In the latter, `state`, `drives` and `feedbacks` hold gradients."""
-    feedbacks = range(len(program.grad_feedbacks))
-    spikes = f"state + {program.spike} * per_neuron"
-    forward, backward = _forward_visit(program), _backward_visit(program)
-    if feedbacks:
-        hear = [
-            _store("feedbacks", k).format(_product(k, spikes, "earlier, earlier_first, earlier_end", by_neuron=True))
-            for k in feedbacks
-        ]
-        replies = [_product(k, f"feedbacks + {k} * per_pair", "neuron, first, end", by_neuron=False) for k in feedbacks]
-        reply = _store("state", program.spike).format(" + ".join([_load("state", program.spike), *replies]))
-        now, earlier = ("neuron", "first", "end"), ("earlier", "earlier_first", "earlier_end")
+def source_of(cell: Cell) -> str:
+    """Of a module with `forward` and `backward`. In the latter, `state` and `drives` hold gradients."""
+    forward, backward = _forward_visit(cell.program), _backward_visit(cell.program)
+    if cell.feedback:
+        spike, now, earlier = (
+            cell.feedback[0].variable,
+            ("neuron", "first", "end"),
+            ("earlier", "earlier_first", "earlier_end"),
+        )
+        hear, replies = [], [_load("state", spike)]
+        for k, (drive, *_) in enumerate(cell.feedback):
+            heard = _product(k, f"state + {spike} * per_neuron", ", ".join(earlier), by_neuron=True)
+            hear.append(_store("drives", drive).format(f"{_load('drives', drive)} + {heard}"))
+            replies.append(_product(k, f"drives + {drive} * per_pair", ", ".join(now), by_neuron=False))
+        reply = _store("state", spike).format(" + ".join(replies))
         bodies = (
             [_BOUNDS, _for_pairs(*now, hear), _for_pairs(*now, forward)],
-            [
-                _BOUNDS,
-                _for_pairs(*now, backward),
-                _for_pairs(*earlier, [reply]),
-            ],
+            [_BOUNDS, _for_pairs(*now, backward), _for_pairs(*earlier, [reply])],
         )
     else:
         bodies = [_OWN_VISIT.format("\n".join(forward))], [_OWN_VISIT.format("\n".join(backward))]
-    source = _HEADER
-    source += _KERNEL.format(name="forward", arrays="output", round="round", body=_block(2, bodies[0]))
-    source += _KERNEL.format(
-        name="backward",
-        arrays="grad_output, spikes, grad_params",
-        round="rounds - 1 - round",
-        body=_block(2, bodies[1]),
+    source = _HEADER + _KERNEL.format(name="forward", arrays="outputs", round="round", body=_block(2, bodies[0]))
+    arrays = "grad_outputs, grad_per_neuron"
+    return source + _KERNEL.format(
+        name="backward", arrays=arrays, round="rounds - 1 - round", body=_block(2, bodies[1])
     )
-    return kernel_cache.load(source, (products,))
+
+
+def kernels(source: str) -> ModuleType:
+    return kernel_cache.compiled(source, (Path(products.__file__),), lambda module, _: module)
 
 
 def _forward_visit(program: Program) -> list[str]:
     stores = [(_store("state", k), node) for k, node in enumerate(program.new_state)]
-    stores += [(_store("output", 0), program.output)]
+    stores += [(_store("outputs", k), node) for k, node in enumerate(program.outputs)]
     stores += [("if TAPE: " + _store("tape", k), node) for k, node in enumerate(program.taped)]
-    currents = {kind: functools.partial(_load, f"{kind}s") for kind in ("drive", "feedback")}
-    return program.statements(stores, _LOADS | currents | {"state": functools.partial(_load, "state")}, _OPERATIONS)
+    loads = _LOADS | {"drive": functools.partial(_load, "drives"), "state": functools.partial(_load, "state")}
+    return program.statements(stores, loads, _OPERATIONS)
 
 
 def _backward_visit(program: Program) -> list[str]:
     learned = len(program.learned)
-    sums = [f"grad_params + (tl.program_id(1) * {learned} + {k}) * size + n" for k in range(learned)]
+    sums = [f"grad_per_neuron + (tl.program_id(1) * {learned} + {k}) * size + n" for k in range(learned)]
     targets = [
         *(_store("drives", k) for k in range(len(program.grad_drives))),
-        *(_store("feedbacks", k) for k in range(len(program.grad_feedbacks))),
         *(_store("state", k) for k in range(len(program.new_state))),
         *(
             f"tl.store({at}, tl.load({at}, live, other=0.0) + tl.sum(tl.where(present, {{}}, 0.0), 1), live)"
             for at in sums
         ),
     ]
-    stores = list(zip(targets, program.gradients, strict=True))
-    if program.spike is not None:
-        stores.append((_store("spikes", 0), program.new_state[program.spike]))
-    arrays = {"tape": "tape", "grad_state": "state", "grad_output": "grad_output"}
+    arrays = {"tape": "tape", "grad_state": "state", "grad_output": "grad_outputs"}
     loads = _LOADS | {kind: functools.partial(_load, array) for kind, array in arrays.items()}
-    return program.statements(stores, loads, _OPERATIONS)
+    return program.statements(zip(targets, program.gradients, strict=True), loads, _OPERATIONS)
 
 
 _LOADS: dict[str, Callable[[int], str]] = {
     "literal": "zero + {}".format,
     "constant": "tl.load(constants + {})".format,
-    "param": "tl.load(params + {} * size + n, live, other=0.0)[:, None]".format,
+    "param": "tl.load(per_neuron_values + {} * size + n, live, other=0.0)[:, None]".format,
     "flag": "((tl.load(flags + pair, live, other=0) >> {}) & 1).to(tl.float32)[:, None]".format,
 }
 

@@ -106,3 +106,26 @@ def ancestors(targets: Iterable[Node], stop_at: Collection[Node] = ()) -> list[N
 def inputs_of(targets: Iterable[Node]) -> set[str]:
     """The names of the inputs that `targets` depend on."""
     return {node.label for node in ancestors(targets) if node.op == "input"}
+
+
+def with_zeros(targets: list[Node], zeros: Collection[str]) -> list[Node]:
+    """`targets`, as far as they simplify when the inputs `zeros` are zero and all else is finite."""
+    simple: dict[Node, Node] = {}
+    for node in ancestors(targets):
+        zero, args = node.graph.lift(0), [simple[arg] for arg in node.args]
+        if node.op == "input":
+            simple[node] = zero if node.label in zeros else node
+        elif node.op == "where" and (args[0] is zero or args[1] is args[2]):
+            simple[node] = args[2]
+        elif node.op in ("add", "sub") and args[1] is zero:
+            simple[node] = args[0]
+        elif (node.op == "mul" and zero in args) or (node.op in _KEEP_ZERO and set(args) == {zero}):
+            simple[node] = zero
+        elif node.op == "div" and args[0] is zero and args[1].op == "const" and args[1] is not zero:
+            simple[node] = zero
+        else:
+            simple[node] = node.graph.apply(node.op, *args) if args else node
+    return [simple[target] for target in targets]
+
+
+_KEEP_ZERO = ("neg", "absolute", "sqrt", "gt", "ne")

@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
-from snn_rhythm.engines.tracing.graph import Graph, Node
-from snn_rhythm.engines.tracing.lowering import ELEMENTWISE, FILLED_WITH
+from snn_rhythm.engines.lowering.arithmetic import Graph, Node
+from snn_rhythm.engines.lowering.operations import ELEMENTWISE, FILLED_WITH
 from snn_rhythm.errors import NotFusableError
+from snn_rhythm.private import TorchDispatchMode, memory_of, tree_leaves, tree_map
 
 
-class Recorder(TorchDispatchMode):
+class Lowering(TorchDispatchMode):
     """Follows tensors of one `shape`. They are known by their storage, so aliases see each other's updates."""
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
@@ -20,6 +19,9 @@ class Recorder(TorchDispatchMode):
         self.graph, self.shape, self.device = Graph(), shape, device
         self._nodes: dict[int, Node] = {}
         self._alive: list[Tensor] = []
+        self._made: set[int] = set()
+        self.constants: list[Tensor] = []
+        """Tensors from elsewhere, such as a surrogate's slope, whose values have gone into the graph."""
 
     def input(self, name: str, dtype: torch.dtype = torch.float32, requires_grad: bool = False) -> Tensor:
         """A tensor that stands for the kernel's input `name`."""
@@ -31,8 +33,8 @@ class Recorder(TorchDispatchMode):
         """The expression for a tensor or a number. None, which autograd gives for no gradient, is zero."""
         if not isinstance(value, Tensor):
             return self.graph.lift(value or 0)
-        if _storage(value) in self._nodes:
-            return self._nodes[_storage(value)]
+        if memory_of(value) in self._nodes:
+            return self._nodes[memory_of(value)]
         if value.numel() > 1 or value.requires_grad:
             raise NotFusableError("its step reads a tensor that is neither its state nor a parameter per neuron")
         return self.graph.lift(value.item())
@@ -41,12 +43,23 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__.removesuffix("_")
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if name != "lift_fresh" and name not in FILLED_WITH:
+            self.constants += [each for each in tensors if memory_of(each) not in self._made and each.numel() == 1]
+        result = self._dispatch(func, name, tensors, args, kwargs)
+        made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        self._made.update(map(memory_of, made))
+        self._alive += made  # A freed storage's address could be reused.
+        return result
+
+    def _dispatch(self, func: Any, name: str, tensors: list[Tensor], args: Any, kwargs: Any) -> Any:
         if name in FILLED_WITH:
             result = func(*args, **kwargs)
             if result.shape == self.shape:
                 self._bind(result, self.node(FILLED_WITH[name](*args)))
             return result
-        if not any(_storage(tensor) in self._nodes for tensor in tensors):
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise NotFusableError(f"its step draws random numbers ({name})")
+        if not any(memory_of(tensor) in self._nodes for tensor in tensors):
             return func(*args, **kwargs)
 
         node = self._lower(name, args, kwargs)
@@ -82,9 +95,6 @@ class Recorder(TorchDispatchMode):
         return len(indices) == 1 and indices[0].dtype == torch.bool and indices[0].shape == self.shape
 
     def _bind(self, tensor: Tensor, node: Node) -> None:
-        self._nodes[_storage(tensor)] = node
-        self._alive.append(tensor)  # A freed storage's address could be reused.
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+        self._nodes[memory_of(tensor)] = node
+        self._made.add(memory_of(tensor))
+        self._alive.append(tensor)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snn_rhythm.adapter import Role, State
-from snn_rhythm.engines.tracing.graph import Node, ancestors, inputs_of
+from snn_rhythm.engines.lowering.arithmetic import Node, ancestors, inputs_of
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,

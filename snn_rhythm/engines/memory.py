@@ -32,6 +32,11 @@ def empty(*shape: int) -> Tensor:
     return torch.from_numpy(view)
 
 
+def release_memory() -> None:
+    """Give back the buffers, up to 2 GiB, that the CPU kernels keep for reuse between training steps."""
+    _idle.clear()
+
+
 def _take(count: int) -> np.ndarray:
     needed = count + _ALIGNMENT
     idle = sorted(_idle.copy().values(), key=len)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from snn_rhythm.engines.tracing.graph import Node
+from snn_rhythm.engines.lowering.arithmetic import Node
 from snn_rhythm.errors import NotFusableError
 
 
@@ -29,11 +29,12 @@ def _power(x: Node, exponent: Node) -> Node:
     power = exponent.label
     if power < 0:
         return 1 / _power(x, x.graph.lift(-power))
-    if power > 16 or not (2 * power).is_integer():
+    if not (2 * power).is_integer():
         return (x.call("log") * power).call("exp")
-    result = x.graph.lift(1) if power.is_integer() else x.call("sqrt")
-    for _ in range(int(power)):
-        result = result * x
+    # By squaring, which unlike a logarithm is right for a negative base.
+    result, square, whole = x.graph.lift(1) if power.is_integer() else x.call("sqrt"), x, int(power)
+    while whole:
+        result, square, whole = result * square if whole % 2 else result, square * square, whole // 2
     return result
 
 

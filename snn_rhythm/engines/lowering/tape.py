@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from snn_rhythm.engines.tracing.graph import Node, ancestors
+from snn_rhythm.engines.lowering.arithmetic import Node, ancestors
 
 _GONE_BY_THEN = ("drive", "feedback", "state")
 _NOT_YET_KNOWN = ("grad_output", "grad_state")

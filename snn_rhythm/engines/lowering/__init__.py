@@ -1,0 +1,1 @@
+"""From the calls of one step to the arithmetic of a kernel, forward and backward."""

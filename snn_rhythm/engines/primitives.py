@@ -1,0 +1,61 @@
+"""The functions in a graph that are not PyTorch's own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snn_rhythm import clock
+from snn_rhythm.adapter import Adapter, Gated, State, features_of
+from snn_rhythm.step import gated_step
+
+
+@dataclass(frozen=True, eq=False)
+class NeuronStep:
+    """`(x, start, offset, *state)` to the output and the new state, at step `start + offset`."""
+
+    neuron: Any
+    adapter: Adapter
+    variables: tuple[str, ...]
+    output_variable: str | None
+    """The variable that is also the output. If there is none, the output comes first among the results."""
+    __name__ = "neuron"
+
+    @property
+    def results(self) -> tuple[str | None, ...]:
+        return self.variables if self.output_variable else (None, *self.variables)
+
+    def __call__(self, x: Tensor, start: int, offset: int, *values: Any) -> tuple[Tensor, ...]:
+        old = dict(zip(self.variables, values, strict=True))
+        output, state = advance(self.neuron, self.adapter, x, old, start + offset)
+        return tuple(output if name is None else state[name] for name in self.results)
+
+
+def advance(neuron: Any, adapter: Adapter, x: Tensor, old: State, t: int) -> tuple[Tensor, State]:
+    """Step `t` of a gated or bare neuron, as a pure function."""
+    if not isinstance(neuron, Gated):
+        return adapter.step(neuron, x, old, None)
+    phase = neuron.phase_at(t, features_of(old))
+    return gated_step(neuron, x, old, t, phase, *adapter.step(neuron, x, old, phase))
+
+
+def over_time(sequence: Tensor, kind: str, weights: Tensor | None = None) -> Tensor:
+    """The "sum", "max" or "last" of [T, B, ...]. `weights`, [T, B, 1], scale a sum's terms and pick a maximum's."""
+    if weights is not None:
+        weights = weights.view(*sequence.shape[:2], *[1] * (sequence.ndim - 2))
+        sequence = sequence * weights.to(sequence) if kind == "sum" else sequence.masked_fill(weights <= 0, -torch.inf)
+    return sequence[-1] if kind == "last" else sequence.sum(0) if kind == "sum" else sequence.max(0).values
+
+
+def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Stands for a tensor of which only the form matters."""
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+def step_of(tensor: Tensor) -> int:
+    return int(clock.step_of([tensor]))
+
+
+def stamped(tensor: Tensor, start: int, offset: int) -> Tensor:
+    return clock.stamp(tensor, clock.now(None, start + offset))
