@@ -138,7 +138,9 @@ def _plan(
     steps, verdicts = plan_stages(graph, Tracer(watch, capture.sources), is_brief)
     plan = Plan.guarded_by(watch, capture.sources, stages=steps, result=graph.result, verdicts=verdicts)
     problem = unfused_neuron(plan)
-    if not problem and following is not None and any(named_neurons(following.layer)):
+    neurons = [] if following is None else [neuron for _, neuron in named_neurons(following.layer)]
+    # Whoever observes a neuron has asked for its steps, whatever the engine.
+    if following and neurons and not problem and not any(getattr(neuron, "observers", ()) for neuron in neurons):
         problem = "layer {} ({}): {}".format(*_row(following, obstacle)[:2], obstacle)
     pool = next((stage.layer for stage in taken if isinstance(stage.layer, Pool)), None)
     is_last = len(taken) + 1 >= len(stages)

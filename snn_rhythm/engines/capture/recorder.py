@@ -210,6 +210,12 @@ class Recorder(TorchFunctionMode):
         if wants_gradient and type(args[0]) is Symbol:
             args[0].binding = self._record(_as_leaf, args, kwargs, profile).binding
             return args[0]
+        if wants_gradient and not self._binding(args[0]).memory.was_read:  # Norse marks its own parameters so.
+            result = func(*args, **kwargs)
+            self._binding(args[0]).value.requires_grad = args[0].requires_grad
+            return result
+        if wants_gradient and args[0].requires_grad == (*args[1:], *kwargs.values(), True)[0]:
+            return args[0]
         if name == "detach_" and type(args[0]) is Symbol:
             args[0].binding = self._record(Tensor.detach, args, kwargs, profile).binding
             return args[0]

@@ -89,16 +89,22 @@ class Tracer:
 
 
 @contextmanager
-def recording_gradients() -> Iterator[None]:
-    """Undoes no_grad, inference mode, autocast and checkpointing's hooks."""
+def plain_autograd() -> Iterator[None]:
+    """Undoes inference mode, anomaly detection and checkpointing's hooks, but not no_grad."""
+    records_gradients = torch.is_grad_enabled()
     with (
         torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
+        torch.set_grad_enabled(records_gradients),
         torch.autograd.set_detect_anomaly(False),
         torch.autograd.graph.saved_tensors_hooks(_unchanged, _unchanged),
     ):
+        yield
+
+
+@contextmanager
+def recording_gradients() -> Iterator[None]:
+    """In float32, whatever the caller has in force."""
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         yield
 
 

@@ -13,6 +13,7 @@ from snn_rhythm.engines.capture.guards import Guards
 from snn_rhythm.engines.capture.recorder import Sources
 from snn_rhythm.engines.capture.watch import Watch
 from snn_rhythm.engines.graph import Env, Value
+from snn_rhythm.engines.lowering.step import plain_autograd
 from snn_rhythm.engines.plan.planner import Stage, Verdict
 
 _SHAPES_KEPT, _PLANS_PER_SHAPE = 64, 4
@@ -82,8 +83,7 @@ class Plans:
         is_costly = plans and (plans[0].refusal or max(steps, plans[0].steps) < _WORTH_PLANNING_ANEW)
         if is_costly and self._misses[key] > _PATIENCE and self._misses[key] % _RETRY_EVERY:
             return None
-        records_gradients = torch.is_grad_enabled()
-        with _capturing, torch.inference_mode(False), torch.set_grad_enabled(records_gradients):
+        with _capturing, plain_autograd():
             plan = make()
             others = [item for item in self._by_shape.items() if item[0] != key]
             self._by_shape = dict([*others[1 - _SHAPES_KEPT :], (key, [plan, *plans[: _PLANS_PER_SHAPE - 1]])])
