@@ -1,7 +1,9 @@
 """The fused engine for models that hold their own loop over time."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -15,8 +17,12 @@ from snn_rhythm.engines.lowering.step import Tracer
 from snn_rhythm.engines.plan.plan import CHANGES_TOO_OFTEN, Plan, Plans
 from snn_rhythm.engines.plan.planner import Verdict, plan_stages
 from snn_rhythm.errors import NotFusableError
+from snn_rhythm.registry import is_neuron
 from snn_rhythm.sequential import Engine, Sequential, checked_engine
 from snn_rhythm.traceless import leaving_no_trace
+
+_FEW = 3
+"""A line that runs no more often is not worth explaining."""
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -117,15 +123,18 @@ class _Loop:
             name = getattr(self.model, "__name__", type(self.model).__name__)
             return Explanation([LayerPlan("(whole call)", name, "reference", found)])
         lines: dict[tuple[str, str], list[Verdict]] = {}
+        layers = {
+            name
+            for name, part in self._module().named_modules()
+            if name and (is_neuron(part) or not any(part.children()))
+        }
+        repeats = Counter((verdict.call.place.line, verdict.call.name) for verdict in found[0].verdicts)
         for verdict in found[0].verdicts:
-            place = verdict.call.place
-            if place.line or place.name:
-                is_own = place.name and not private.children_of(self._module().get_submodule(place.name)).keys() - {
-                    "rhythm",
-                    "recurrent",
-                }
-                key = (place.name, place.kind) if is_own else (place.line.rpartition("/")[2], verdict.call.name)
-                lines.setdefault(key, []).append(verdict)
+            call, (name, kind, line) = verdict.call, verdict.call.place
+            if name in layers:
+                lines.setdefault((name, kind), []).append(verdict)
+            elif line and (verdict.is_fused or call.steps is not None or repeats[line, call.name] > _FEW):
+                lines.setdefault((Path(line).name, call.name.strip("_")), []).append(verdict)
         explanation = Explanation(row_for(*key, verdicts) for key, verdicts in lines.items())
         explanation.add_kernels(found[0])
         return explanation

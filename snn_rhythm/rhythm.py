@@ -135,15 +135,17 @@ class Rhythm(nn.Module):
         self._store(rules.checked_steps(1, 1, 0))
         return self
 
-    def version(self) -> list[tuple[int, int]]:
+    def version(self) -> list[int]:
         """Changes whenever the waves do, and is quick to find."""
-        return [(id(buffer), private.version(buffer)) for buffer in private.buffers_of(self).values()]
+        buffers = [*private.buffers_of(self).values()]
+        return [*map(id, buffers), *private.versions(buffers)]
 
     def at(self, t: int | Tensor) -> Tensor:
         """Which neurons are on at step `t`: bool [*size]. A tensor `t` broadcasts against that shape."""
         self.require_size()
         elapsed = t - self.shift
-        elapsed = torch.where(self.wrap > 0, elapsed % self.wrap.clamp(min=1), elapsed)
+        if private.is_transforming() or not self.wrap.is_cpu or self.wrap:  # Else it is known to do nothing.
+            elapsed = torch.where(self.wrap > 0, elapsed % self.wrap.clamp(min=1), elapsed)
         return elapsed % self.period < self.on
 
     def mask(self, steps: int, start: int = 0) -> Tensor:

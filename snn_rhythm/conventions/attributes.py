@@ -30,6 +30,15 @@ class AttributeGate(Gated):
         step = clock.step_of(self.adapter.read(self).values())
         return clock.FIRST_STEP.clone() if step is None else step
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A step assigns its state several times, and PyTorch's checks on that cost as much as the gate.
+        if type(value) in (Tensor, clock.Clocked) and name in (buffers := private.buffers_of(self)):
+            buffers[name] = value
+        elif type(value) is Tensor and name in vars(self):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def on_gate(self) -> None:
         self.argument_names = self.adapter.argument_names(self)
 

@@ -71,9 +71,10 @@ def run_by_plans(
     """The same, fused where possible. If `is_strict`, a neuron that cannot be fused raises."""
     first, states = 0, {}
     while True:
-        is_brief = chunk.keeps_state and isinstance(x, Tensor) and len(x) < _BRIEF
         found = None
         if isinstance(x, Tensor) and private.is_ordinary(x):
+            steps = x.shape[0]
+            is_brief = chunk.keeps_state and steps < _BRIEF
             shapes = (
                 first,
                 x.shape[1:],
@@ -86,7 +87,7 @@ def run_by_plans(
             )
             make = functools.partial(_plan, net, stages_of, first, x, chunk, is_brief)
             with private.ignoring_subclasses():
-                found = plans.find(shapes, chunk.carried, make, len(x))
+                found = plans.find(shapes, chunk.carried, make, steps)
         if found is None:
             rest = stages_of()[first:]
             if explanation is not None:
@@ -106,9 +107,9 @@ def run_by_plans(
             _explain(plan, explanation)
         if extent.stages:
             inputs = extent.inputs
-            env[inputs.x], env[inputs.start], env[inputs.steps] = x, chunk.start, len(x)
+            env[inputs.x], env[inputs.start], env[inputs.steps] = x, chunk.start, steps
             if extent.pool is not None and chunk.lengths is not None:
-                env[inputs.weights] = extent.pool.weights(chunk.lengths, len(x))  # type: ignore[index]
+                env[inputs.weights] = extent.pool.weights(chunk.lengths, steps)  # type: ignore[index]
             x, last = plan.run(env)
             states |= last
         if extent.following is not None:

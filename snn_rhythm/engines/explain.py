@@ -42,6 +42,8 @@ def row_for(name: str, kind: str, verdicts: list[Verdict]) -> LayerPlan:
     if not in_loop:
         return LayerPlan(name, kind, "fused", "changes nothing")
     telling = min(in_loop, key=lambda verdict: (not isinstance(verdict.call.func, NeuronStep), verdict.is_fused))
+    if len(verdicts) == 1 and telling.call.steps is None and not telling.is_fused:
+        return LayerPlan(name, kind, "reference", "does not depend on the step, so PyTorch runs it once")
     where = f" ({telling.call.place.line})" if telling.call.place.line and not telling.is_fused else ""
     return LayerPlan(name, kind, "fused" if telling.is_fused else "reference", telling.reason + where)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 _SMALLEST = 1 << 16
+_SMALL = torch.empty(0, dtype=torch.float32, device="cpu")
 _ALIGNMENT = 64
 _IDLE_LIMIT = 1 << 29
 """Floats, 2 GiB. More than this is given back to the system."""
@@ -24,7 +25,7 @@ def empty(*shape: int) -> Tensor:
     """An uninitialised float32 tensor, whose memory is recycled once nothing refers to it."""
     count = math.prod(shape)
     if count < _SMALLEST:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
+        return _SMALL.new_empty(shape)
     block = _take(count)
     first = -block.ctypes.data % _ALIGNMENT // block.itemsize
     view = block[first : first + count].reshape(shape)

@@ -1,5 +1,6 @@
 """Captures layers of a `Sequential`: the same recording as for a loop, but of one step, which stands for all."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -60,9 +61,9 @@ class ChainCapture:
         self._calls += calls
 
     def graph(self) -> Graph:
-        names = [(layer, list(state)) for layer, state in self._states.items()]
-        last = [[*state.values()] for state in self._states.values()]
-        ending = Call(_Ending(names), (self._now, last), (Value(),))
+        names = {layer: list(state) for layer, state in self._states.items()}
+        last = [value for state in self._states.values() for value in state.values()]
+        ending = Call(functools.partial(_ending, len(self._now), names), (*self._now, *last), (Value(),))
         return Graph([], self._calls, [ending], ending.results[0])
 
     def _recorded(self, layer: nn.Module, function: Any, watch: Watch, sources: Sources) -> tuple[Any, Recorder]:
@@ -141,10 +142,7 @@ class ChainCapture:
         return calls, pooled
 
 
-class _Ending:
-    def __init__(self, names: list[tuple[str, list[str]]]) -> None:
-        self._names = names
-
-    def __call__(self, outputs: list[Tensor], last: list[list[Tensor]]) -> tuple[Any]:
-        states = {layer: dict(zip(names, values)) for (layer, names), values in zip(self._names, last)}  # noqa: B905
-        return ((outputs[0] if len(outputs) == 1 else tuple(outputs), states),)
+def _ending(outputs: int, names: dict[str, list[str]], *tensors: Tensor) -> tuple[Any]:
+    last = iter(tensors[outputs:])
+    states = {layer: dict(zip(variables, last)) for layer, variables in names.items()}  # noqa: B905
+    return ((tensors[0] if outputs == 1 else tensors[:outputs], states),)

@@ -4,7 +4,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, call, is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,9 @@ def describe(value: Any, leaves: list[Any], meet: Callable[[Any], None] | None =
         leaves.append(value)
         return _TENSOR
     kind = type(value)
+    if kind is dict and len(value) < _MOST_ITEMS:  # A stream's state, at every call.
+        leaves.append(value)
+        return kind, [*value], [describe(item, leaves, meet) for item in value.values()]
     if isinstance(value, dict | list | tuple | deque | set | frozenset) and kind is not torch.Size:
         if len(value) > _MOST_ITEMS or len(leaves) > _MOST_ITEMS:
             raise NotFusableError(f"it reads a {kind.__name__} of more than {_MOST_ITEMS} items")
@@ -92,6 +95,8 @@ class Guards:
     """The description of the call's arguments."""
     same: tuple[list[dict[Any, Any]], list[Any], list[Any]]
     """Tables, keys, and the objects that they must still hold."""
+    same_by_call: tuple[list[Callable[[], Any]], list[Any]]
+    """The same, for what is in no table."""
     sized: tuple[list[Any], list[int]]
     typed: tuple[list[Any], list[type]]
     tensors: tuple[list[dict[Any, Any]], list[Any]]
@@ -114,6 +119,8 @@ class Guards:
                 return None
             if not all(map(is_, map(dict.get, tables, keys), objects)) and not self._are_equal():
                 return None
+            if not all(map(is_, map(call, self.same_by_call[0]), self.same_by_call[1])) and not self._are_equal():
+                return None
             if [*map(len, self.sized[0])] != self.sized[1] or [*map(type, self.typed[0])] != self.typed[1]:
                 return None
             leaves += map(dict.get, *self.tensors)
@@ -135,9 +142,8 @@ class Guards:
         return leaves if self.rhythms[2].hold([*map(dict.get, *self.rhythms[:2])], by_version=True) else None  # type: ignore[arg-type]
 
     def _are_equal(self) -> bool:
-        return all(
-            describe(table.get(key), []) == describe(old, []) for table, key, old in zip(*self.same, strict=True)
-        )
+        now = [*map(dict.get, *self.same[:2]), *map(call, self.same_by_call[0])]
+        return describe(tuple(now), []) == describe((*self.same[2], *self.same_by_call[1]), [])
 
 
 def picker(indices: list[int]) -> Callable[[list[Any]], Any]:

@@ -269,6 +269,9 @@ class Watch:
         tensors = [entry for entry in simple if isinstance(entry.value, Tensor)]
         quick = {(id(entry.table), entry.key) for entry in (*same, *tensors)}
         described = [entry for entry in entries if (id(entry.table), entry.key) not in quick]
+        by_call = [entry for entry in described if not entry.leaves and not isinstance(entry.value, np.ndarray)]
+        by_call = [entry for entry in by_call if entry.read() is entry.value]
+        described = [entry for entry in described if not any(entry is other for other in by_call)]
         leaves = [*self._arguments, *(leaf for entry in (*tensors, *described) for leaf in entry.leaves)]
         known = {id(leaf) for leaf in leaves}
         fixed = [leaf for leaf in touched if id(leaf) not in known]
@@ -282,6 +285,7 @@ class Watch:
         guards = Guards(
             arguments=self._description,
             same=tuple([row[column] for row in identities.values()] for column in range(3)),  # type: ignore[arg-type]
+            same_by_call=([entry.read for entry in by_call], [entry.value for entry in by_call]),
             sized=([table for table, _ in sized.values()], [size for _, size in sized.values()]),
             typed=(typed, [*map(type, typed)]),
             tensors=([entry.table for entry in tensors], [entry.key for entry in tensors]),  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """`snn_rhythm.engines.backend.Backend` for the CPU: gives a circuit's listings their tensors, and runs them."""
 
 import array
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,6 +70,12 @@ class _Launcher:
             else None
         )
 
+    def contiguous(self, kind: str, key: Any, value: Value) -> int:
+        """Fix the strides of an array that is always contiguous. Returns the place of its address."""
+        step, sample = self.strides_of(kind, key)  # type: ignore[misc]
+        self._frame[step], self._frame[sample] = math.prod(value.shape) * value.is_sequence, size_of(value)
+        return self.listing.places[kind, key]
+
     def frame(self, window: Window, offset: int, steps: int) -> list[int]:
         if self not in window.prepared:
             frame = self._frame.copy()
@@ -101,9 +108,11 @@ def _enter(frame: list[int], tensor: Tensor, place: int, strides: tuple[int, int
     else:
         if tensor.ndim != 2 + is_sequence:
             tensor = tensor.flatten(1 + is_sequence)
-        if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
+        steps = tensor.stride()
+        if steps[-1] != 1 and tensor.shape[-1] > 1:
             tensor = tensor.contiguous()
-        frame[strides[0]], frame[strides[1]] = tensor.stride()[:2] if is_sequence else (0, tensor.stride(0))
+            steps = tensor.stride()
+        frame[strides[0]], frame[strides[1]] = steps[:2] if is_sequence else (0, steps[0])
     frame[place] = tensor.data_ptr()
     return tensor
 
@@ -117,8 +126,10 @@ class Kernel:
         self.forward_pass = _Launcher(forward_listing(circuit, self.lanes), self.tiles)
         self._backward_passes: dict[tuple[bool, ...], tuple[BackwardPass, _Launcher]] = {}
         self._noise = {node.output: node.probability for node in circuit.nodes if isinstance(node, Noise)}
-        self._inputs = self._bindings(self.forward_pass, "tensor", circuit.tensors)
-        self._results = self._bindings(self.forward_pass, "result", circuit.results)
+        inputs = self._bindings(self.forward_pass, "tensor", circuit.tensors)
+        self._weights = [binding[:2] for binding in inputs if binding[2] is None]
+        self._dense = [binding for binding in inputs if binding[2] is not None]
+        self._results = [self.forward_pass.contiguous("result", value, value) for value in circuit.results]
 
     def sources(self) -> list[str]:
         listings = [self.forward_pass.listing, *(launcher.listing for _, launcher in self._backward_passes.values())]
@@ -146,13 +157,11 @@ class Kernel:
         """The results, and the tapes in the order of the listing's."""
         launcher, tapes = self.forward_pass, []
         frame = launcher.frame(*time)
-        alive = [
-            _enter(frame, tensors[index], place, strides, is_sequence)
-            for index, place, strides, is_sequence in self._inputs
-        ]
-        results = [_empty_like(value, time[2]) for value in self.circuit.results]
-        for index, place, strides, is_sequence in self._results:
-            _enter(frame, results[index], place, strides, is_sequence)
+        alive = [_enter(frame, tensors[index], place, strides, flag) for index, place, strides, flag in self._dense]
+        for index, place in self._weights:
+            alive.append(tensors[index].contiguous())
+            frame[place] = alive[-1].data_ptr()
+        results = [_new(frame, place, value, time[2]) for place, value in zip(self._results, self.circuit.results)]  # noqa: B905
         for key, taped in launcher.listing.tapes.items() if keeps_tapes or self._noise else ():
             if keeps_tapes or key in self._noise:
                 tapes.append(memory.empty(self.tiles * _rows(taped, *time), self.lanes))
@@ -177,7 +186,10 @@ class Kernel:
             made = BackwardPass(
                 self.circuit, self.lanes, {value for value, need in zip(values, needs, strict=True) if need}
             )
-            self._backward_passes[needs] = made, _Launcher(made.listing, self.tiles)
+            launcher = _Launcher(made.listing, self.tiles)
+            for key in made.gradients:
+                launcher.contiguous("gradient", key, key[0])
+            self._backward_passes[needs] = made, launcher
         backward, launcher = self._backward_passes[needs]
         frame, places = launcher.frame(*time), launcher.listing.places
         alive = [_enter(frame, tensors[index], *rest) for index, *rest in self._bindings(launcher, "tensor", values)]
@@ -190,9 +202,7 @@ class Kernel:
         for key, tape in zip(self.forward_pass.listing.tapes, tapes, strict=True):
             if ("tape", key) in places:
                 frame[places["tape", key]] = tape.data_ptr()
-        parts = [(key[0], _empty_like(key[0], time[2])) for key in backward.gradients]
-        for key, (value, part) in zip(backward.gradients, parts, strict=True):
-            _enter(frame, part, places["gradient", key], launcher.strides_of("gradient", key), value.is_sequence)
+        parts = [(key[0], _new(frame, places["gradient", key], key[0], time[2])) for key in backward.gradients]
         scratch = launcher.run(frame, time[0])
         for value, start, (entries, terms) in launcher.listing.totals:
             total = scratch[:, start : start + entries * terms].sum(0)
@@ -203,8 +213,10 @@ class Kernel:
         return [found.get(value) if need else None for value, need in zip(values, needs, strict=True)]
 
 
-def _empty_like(value: Value, steps: int) -> Tensor:
-    return memory.empty(steps, *value.shape) if value.is_sequence else memory.empty(*value.shape)
+def _new(frame: list[int], place: int, value: Value, steps: int) -> Tensor:
+    tensor = memory.empty(steps, *value.shape) if value.is_sequence else memory.empty(*value.shape)
+    frame[place] = tensor.data_ptr()
+    return tensor
 
 
 def _rows(taped: Taped, window: Window, offset: int, steps: int) -> int:

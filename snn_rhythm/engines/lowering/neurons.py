@@ -30,12 +30,16 @@ class LoweredNeuron:
 
 
 class TracedNeuron:
-    """One step of the bare dynamics, for inputs like `x` and state like `state`."""
+    """One step of the bare dynamics, for inputs like `x` and state like `state`.
 
-    def __init__(self, tracer: Tracer, call: NeuronStep, x: Value, state: list[Value]) -> None:
+    For a call that `is_brief`, visiting every step is quicker than catching up on pauses outside the kernel.
+    """
+
+    def __init__(self, tracer: Tracer, call: NeuronStep, x: Value, state: list[Value], is_brief: bool) -> None:
         self.tracer, self.call, neuron = tracer, call, call.neuron
         self.roles = {name: call.adapter.role(neuron, name) for name in call.variables}
         self.is_gated = isinstance(neuron, Gated) and not neuron.rhythm.is_always_on
+        self._is_brief = is_brief
         self._skips_reset = self.is_gated and not neuron.reset_on_wake
 
         def step_of(value: Value, dtype: torch.dtype) -> Value:
@@ -44,7 +48,9 @@ class TracedNeuron:
         self.x, self.state = step_of(x, torch.float32), [step_of(value, torch.float32) for value in state]
         self.flags = {flag: step_of(state[0], torch.bool) for flag in (Flag.ON, Flag.MAY_RESET)}
         arguments = [self.x, *self.flags.values(), *self.state]
-        self.step: Step = tracer.trace(self._bare, arguments, arguments, state[0].shape)
+        self.step: Step = tracer.trace(
+            self._bare, arguments, arguments, state[0].shape, is_brief and Role.FREE not in self.roles.values()
+        )
 
     def _bare(self, x: Tensor, on: Tensor, may_reset: Tensor, *values: Tensor) -> list[Tensor]:
         call, phase = self.call, Phase(on, may_reset if self._skips_reset else None)
@@ -56,11 +62,8 @@ class TracedNeuron:
         """Whether a result of the step is zero while the neuron is off."""
         return result is None or self.roles[result] is Role.SPIKE
 
-    def lower(self, drives: list[Value], outputs: list[str | None], keeps_state: bool, is_brief: bool) -> LoweredNeuron:
-        """A program that gives `outputs`. Unless it `keeps_state`, the state is among its `drives` and `outputs`.
-
-        For a call that `is_brief`, visiting every step is quicker than catching up on pauses outside the kernel.
-        """
+    def lower(self, drives: list[Value], outputs: list[str | None], keeps_state: bool) -> LoweredNeuron:
+        """A program that gives `outputs`. Unless it `keeps_state`, the state is among its `drives` and `outputs`."""
         if not self.is_gated:
             program = self._program(drives, outputs, keeps_state)
             return LoweredNeuron(program, False, False, {}, "always on, so every step is computed")
@@ -71,7 +74,7 @@ class TracedNeuron:
             obstacle = "its output is not zero while it is off"
         elif decays and self.call.neuron.rhythm.wrap:
             obstacle = "its pauses differ in length"
-        elif is_brief and set(self.roles.values()) != {Role.HELD}:
+        elif self._is_brief and set(self.roles.values()) != {Role.HELD}:
             obstacle = "the call is too short for a pause to be worth skipping"
         else:
             program = self._program(drives, outputs, keeps_state, skipping=list(decays))

@@ -24,6 +24,8 @@ from snn_rhythm.engines.primitives import blank
 from snn_rhythm.errors import NotFusableError
 from snn_rhythm.functional import routed_linear
 
+_SIMPLE = ("clamp", "mul", "add", "sub", "__rsub__", "neg")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -62,15 +64,19 @@ class Tracer:
         arguments: list[Value],
         varying: list[Value],
         shape: tuple[int, ...],
+        is_brief: bool = False,
     ) -> Step:
-        """`function(*arguments)`, of which `varying` are the ones that change from step to step."""
+        """`function(*arguments)`, of which `varying` are the ones that change from step to step.
+
+        In a call that `is_brief`, the kernel does simple arithmetic on parameters too, which spares PyTorch a call.
+        """
         with self.following(), (recorder := Recorder(self.watch, self.sources)).recording():
             results = [*map(recorder.value_of, function(*map(recorder.symbol, arguments)))]
         if recorder.first or recorder.edited_sources():
             raise NotFusableError("its step changes a buffer, as a BatchNorm does in training")
         if random := next((call for call in recorder.calls if call.is_random), None):
             raise NotFusableError(f"its step draws random numbers ({random.name})")
-        return _split(needed_for(results, recorder.calls), results, varying, shape)
+        return _split(needed_for(results, recorder.calls), results, varying, shape, is_brief)
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -112,7 +118,9 @@ def _unchanged(tensor: Tensor) -> Tensor:
     return tensor.data
 
 
-def _split(calls: list[Call], results: list[Value], arguments: list[Value], shape: tuple[int, ...]) -> Step:
+def _split(
+    calls: list[Call], results: list[Value], arguments: list[Value], shape: tuple[int, ...], is_brief: bool
+) -> Step:
     varying, prelude, products, own = set(arguments), [], [], []
     for call in calls:
         is_filled = (call.name in FILLED_WITH or call.func is blank) and call.results[0].shape == shape
@@ -121,6 +129,11 @@ def _split(calls: list[Call], results: list[Value], arguments: list[Value], shap
             continue
         (products if call.func in (F.linear, routed_linear) else own).append(call)
         varying.update(call.results)
+    if is_brief:
+        elsewhere = set(inputs_of([*prelude, *products]))
+        simple = [call for call in prelude if call.name in _SIMPLE and elsewhere.isdisjoint(call.results)]
+        simple = [call for call in simple if all(value.dtype is torch.float32 for value in call.inputs)]
+        prelude, own = [call for call in prelude if call not in simple], simple + own
     made = {value for call in own for value in call.results}
     used = [value for value in dict.fromkeys([*inputs_of(own), *results]) if value not in made]
     for value in used:
@@ -128,7 +141,6 @@ def _split(calls: list[Call], results: list[Value], arguments: list[Value], shap
             raise NotFusableError(f"its step mixes neurons, through a tensor of shape {value.shape}")
     stills = [value for value in used if value not in varying and not _broadcasts(value.shape, (1, *shape[1:]))]
     params = [value for value in used if value not in varying and value not in stills]
-    # Constants that are made in the step would be made from the form of one of these.
     device = arguments[0].device
     return Step(shape, device, prelude, products, own, results, [v for v in used if v in varying], stills, params)
 

@@ -48,7 +48,7 @@ def lower_neuron(
         raise NotFusableError("the kernels need a batch axis, and an output that is shaped like the state")
     fragment, keeps_state = Fragment(), carries_own_state(call)
     x = fragment.wire(call.args[0])
-    traced = TracedNeuron(tracer, step, x, [results[name] for name in step.variables])
+    traced = TracedNeuron(tracer, step, x, [results[name] for name in step.variables], is_brief)
     given = dict(zip(traced.state, call.args[3:], strict=True))
     taps = {} if keeps_state else {value: fragment.tap(fragment.wire(given[value]), shape) for value in given}
     if traced.x in traced.step.varying:
@@ -72,7 +72,7 @@ def lower_neuron(
             spikes = traced.state.index(source), names.index(*fed_back)
             feedback += [Feedback(at, *spikes, node.weight, node.bias) for at, node in enumerate(nodes, len(taps))]
         taps |= {value: Tap(wire) for value, wire in outputs.items()}
-    lowered = traced.lower(list(taps), names, keeps_state, is_brief)
+    lowered = traced.lower(list(taps), names, keeps_state)
 
     cell = _cell(fragment, traced, lowered, tuple(taps.values()), {name: results[name] for name in names})
     if keeps_state:

@@ -343,7 +343,7 @@ class _Planner:
         return kept
 
     def verdicts(self) -> list[Verdict]:
-        once = "does not depend on the step, so PyTorch runs it once"
+        once = "it is not the same at every step, or runs outside the loop: PyTorch runs it as it stands"
         return [
             Verdict(
                 call,

@@ -1,0 +1,98 @@
+"""Models with their own loop over time, as users write them. Each maps its input to logits, [B, classes]."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import snntorch as snn
+import torch
+from snntorch import utils
+from torch import Tensor, nn
+
+
+class StillImage(nn.Module):
+    """784-1000-10 with a spiking output, on an image [B, 784] that is shown at every step."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        self.steps = steps
+        self.fc1, self.lif1 = nn.Linear(784, 1000), snn.Leaky(0.95)
+        self.fc2, self.lif2 = nn.Linear(1000, 10), snn.Leaky(0.95)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mem1, mem2, spikes = self.lif1.init_leaky(), self.lif2.init_leaky(), []
+        for _ in range(self.steps):
+            spk1, mem1 = self.lif1(self.fc1(x), mem1)
+            spk2, mem2 = self.lif2(self.fc2(spk1), mem2)
+            spikes.append(spk2)
+        return torch.stack(spikes).sum(0)
+
+
+class Skips(nn.Module):
+    """Three layers of 128, each of which adds its spikes to what it was given. [T, B, 16] in."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        self.weights = nn.ModuleList(nn.Linear(inputs, 128) for inputs in (16, 128, 128))
+        self.neurons = nn.ModuleList(snn.Leaky(0.9, 0.3) for _ in range(3))
+        self.readout = nn.Linear(128, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mems, total = [lif.init_leaky() for lif in self.neurons], x.new_zeros(())  # type: ignore[operator]
+        for z in x:
+            for layer, (fc, lif) in enumerate(zip(self.weights, self.neurons, strict=True)):
+                spk, mems[layer] = lif(fc(z), mems[layer])
+                z = z + spk if layer else spk
+            total = total + self.readout(z)
+        return total / len(x)
+
+
+class NorseRecurrent(nn.Module):
+    """A recurrent cell of 256 and an integrator, read out by its highest voltage. [T, B, 16] in."""
+
+    def __init__(self, steps: int) -> None:
+        import norse.torch as norse
+
+        super().__init__()
+        self.cell, self.integrator = norse.LIFRecurrentCell(16, 256), norse.LILinearCell(256, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden, out, voltages = None, None, []
+        for t in range(len(x)):
+            z, hidden = self.cell(x[t], hidden)
+            voltage, out = self.integrator(z, out)
+            voltages.append(voltage)
+        return torch.stack(voltages).max(0).values
+
+
+class EventFrames(nn.Module):
+    """12C5, max pooling, 32C5, max pooling and a spiking output, with hidden state. [T, B, 2, 34, 34] in."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        self.net = nn.Sequential(
+            *(nn.Conv2d(2, 12, 5), nn.MaxPool2d(2), snn.Leaky(0.5, 0.3, init_hidden=True)),
+            *(nn.Conv2d(12, 32, 5), nn.MaxPool2d(2), snn.Leaky(0.5, 0.3, init_hidden=True)),
+            *(nn.Flatten(), nn.Linear(800, 10), snn.Leaky(0.5, init_hidden=True)),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        utils.reset(self.net)
+        return torch.stack([self.net(frame) for frame in x]).sum(0)
+
+
+class Loop(NamedTuple):
+    build: Callable[[int], nn.Module]
+    input_shape: Callable[[int, int], tuple[int, ...]]
+    """From the steps and the batch."""
+    options: dict[str, Any]
+    """For `gate_model`, beside the example and the duty."""
+
+
+_FRAMES: Callable[[int, int], tuple[int, ...]] = lambda steps, batch: (steps, batch, 2, 34, 34)  # noqa: E731
+LOOPS = {
+    "still image, 784-1000-10": Loop(StillImage, lambda _, batch: (batch, 784), {}),
+    "three layers of 128 with skips": Loop(Skips, lambda steps, batch: (steps, batch, 16), {}),
+    "Norse recurrent cell and integrator": Loop(NorseRecurrent, lambda steps, batch: (steps, batch, 16), {}),
+    "two convolutions, a wave per channel": Loop(EventFrames, _FRAMES, {"per_channel": True}),
+    "two convolutions, a wave per neuron": Loop(EventFrames, _FRAMES, {"per_channel": False}),
+}
