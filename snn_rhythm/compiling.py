@@ -89,9 +89,7 @@ class _Loop:
         return owner if isinstance(owner, nn.Module) else nn.Module()
 
     def _plain(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.model, nn.Module):
-            return type(self.model).forward(self.model, *args, **kwargs)
-        return self.model(*args, **kwargs)
+        return (self.model.forward if isinstance(self.model, nn.Module) else self.model)(*args, **kwargs)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Env] | str:
         """Or why the plain call is to run."""

@@ -42,7 +42,7 @@ class PhaseTable:
     def at(self, rhythm: Rhythm, t: int, features: tuple[int, ...], reset_on_wake: bool) -> Phase:
         """For a layer of shape `features`."""
         kept, _, phases = self._kept
-        if kept == (rhythm.version(), features, reset_on_wake) and t in phases:
+        if t in phases and kept == (rhythm.version(), features, reset_on_wake):
             return phases[t]
         shape = rhythm.fit(features)
         key = rhythm.version(), features, reset_on_wake

@@ -31,6 +31,10 @@ class Backup:
             self._copies[id(container)] = container, copy.copy(container)
         return is_new
 
+    def original(self, container: Any) -> Any:
+        """Its contents when it was added; or itself."""
+        return self._copies.get(id(container), (None, container))[1]
+
     def changed(self) -> list[tuple[Any, Any]]:
         """Each container that holds other objects now, with its copy."""
         return [pair for pair in self._copies.values() if _identities(pair[0]) != _identities(pair[1])]

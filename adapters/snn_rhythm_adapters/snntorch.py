@@ -40,7 +40,8 @@ class SnnTorchGate(AttributeGate):
     gate_phase: Phase | None = None
 
     def mem_reset(self, mem: Tensor) -> Tensor:
-        reset = super().mem_reset(mem)  # type: ignore[misc]
+        # snnTorch detaches the result, and building a graph only to drop it takes as long as holding the state.
+        reset = super().mem_reset(mem.detach() if self.adapter.is_vetted(self) else mem)  # type: ignore[misc]
         is_delayed = self.gate_phase is not None and getattr(self, "reset_delay", True)
         return self.gate_phase.wake(reset) if is_delayed else reset  # type: ignore[union-attr]
 

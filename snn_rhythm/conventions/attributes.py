@@ -343,6 +343,8 @@ class AttributeAdapter(Adapter):
         state = self.read(neuron)
         if not isinstance(result, tuple):
             return result, state
+        if self.is_vetted(neuron) and result[-1] is state[next(reversed(state))]:  # It keeps what it returns.
+            return result[0], state
         returned = [leaf for item in result for leaf in (item if isinstance(item, tuple) else [item])]
         return returned[0], state | dict(zip(self.returned_names(neuron)[::-1], returned[::-1], strict=False))
 

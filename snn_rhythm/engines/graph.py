@@ -83,9 +83,10 @@ class Call:
         return [value for part in (*parts, (self.steps,)) for value in part if isinstance(value, Value)]
 
     def mapped(self, change: Callable[[Any], Any], **changes: Any) -> "Call":
-        """With `change` applied to each operand."""
+        """With `change` applied to each operand, in their order."""
+        args = substitute(self.args, change)
         kwargs = {key: substitute(value, change) for key, value in self.kwargs.items()}
-        return dataclasses.replace(self, args=substitute(self.args, change), kwargs=kwargs, **changes)
+        return dataclasses.replace(self, args=args, kwargs=kwargs, **changes)
 
     def apply(self, lookup: Callable[[Any], Any]) -> Any:
         """The results, in a tuple or list, with each operand as `lookup` gives it."""

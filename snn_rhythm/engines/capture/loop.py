@@ -21,7 +21,7 @@ from snn_rhythm.engines.capture.recorder import Recorder, Sources, Symbol, key_o
 from snn_rhythm.engines.capture.roll import roll
 from snn_rhythm.engines.capture.steps import NeuronSteps
 from snn_rhythm.engines.capture.watch import Refusal, Watch
-from snn_rhythm.engines.graph import Call, Graph, Place, Value
+from snn_rhythm.engines.graph import Call, Graph, Place, Value, inputs_of
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.registry import adapter_for, supported_neurons
 from snn_rhythm.traceless import isolating, leaving_no_trace, refill
@@ -99,7 +99,9 @@ class LoopCapture:
                 raise Refusal(f"it reads one of {sorted(scratch)} from a {bare_class_of(neuron).__name__}")
             if any(id(tensor) in edited for tensor in stepper.own_tensors()):
                 raise Refusal(f"it edits a tensor of a {bare_class_of(neuron).__name__} between steps")
-        if any(id(clock.step_of([source])) in used for source in self.sources.objects.values()):
+        operands = {*inputs_of(recorder.calls), *self.sources.read}
+        computed_with = {id(source) for value, source in self.sources.objects.items() if value in operands}
+        if any(id(clock.step_of([source])) in computed_with for source in self.sources.objects.values()):
             raise Refusal("it computes with a neuron's clock")
 
 

@@ -157,7 +157,8 @@ class Watch:
         if (id(table), key) not in self._entries:
             own_table = None if read else table
             read = read or functools.partial(table.get, key)
-            entry = self._entries[id(table), key] = _Entry(own_table, key, read, write, read(), None, [])
+            value = read() if own_table is None else self.backup.original(table).get(key)  # As before the call.
+            entry = self._entries[id(table), key] = _Entry(own_table, key, read, write, value, None, [])
             self._entries[id(table), key] = entry._replace(description=self._describe(entry.value, entry.leaves))
 
     def _meet(self, value: Any) -> None:
@@ -226,10 +227,11 @@ class Watch:
         is_module = isinstance(owner, nn.Module)
         table = getattr(owner, "__dict__", {})
         slots = {name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ())}
-        names = self._names & (table.keys() | slots)
+        before = self.backup.original(table)
+        names = self._names & (before.keys() | slots)
         if self._names & _REFLECTION and not isinstance(owner, types.ModuleType):
-            names |= {name for name in table if not name.startswith("__")} - _GATE_CACHES
-            self._sized.append((table, len(table)))
+            names |= {name for name in before if not name.startswith("__")} - _GATE_CACHES
+            self._sized.append((table, len(before)))
         if is_module:  # An attribute of the class may come to be hidden by one of the instance.
             hidden = {name for name in self._names if hasattr(type(owner), name) and not hasattr(nn.Module, name)}
             names = (names - private.MODULE_INTERNALS) | hidden | {"forward", "training"}

@@ -23,6 +23,8 @@ NEEDS_EXACT_WINDOWS = False
 
 _CROSSING = 60
 """Taking a value out of a kernel and back in costs about as much as this many multiply-adds."""
+_SPLITTING = 100_000
+"""And making two kernels of one costs about this many, for each step of a typical sequence."""
 
 
 def takes_routes(branches: int) -> bool:
@@ -35,7 +37,7 @@ def prefers_pytorch(node: Product | Convolution, senders: float, receivers: floa
     terms = size_of(output) * size_of(node.weight)
     # The sum over lanes in the weight gradient, and listing a convolution's taps, cost the same however few they are.
     effort = (0.6 + (2 * REGISTER if isinstance(node, Convolution) else 1.5 * REGISTER) / lanes) * max(1, lanes / batch)
-    return senders * receivers * terms * effort > terms + _CROSSING * size_of(output)
+    return senders * receivers * terms * effort > terms + _CROSSING * size_of(output) + _SPLITTING / batch
 
 
 def _lanes_for(batch: int) -> int:
