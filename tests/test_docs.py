@@ -14,6 +14,8 @@ import torch
 
 from snn_rhythm_recipes.__main__ import main
 from snn_rhythm_recipes.benchmark import cases, runner
+from snn_rhythm_recipes.families import FAMILIES
+from snn_rhythm_recipes.task import TASKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -47,7 +49,8 @@ def test_every_snippet_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "cache")
-    monkeypatch.setattr("snn_rhythm_recipes.task._registered", {})
+    monkeypatch.setattr(TASKS, "registered", {})
+    monkeypatch.setattr(FAMILIES, "registered", dict(FAMILIES.registered))
     monkeypatch.setattr(
         runner, "SUITES", {name: [cases.Case(widths=(1, 4, 3), steps=9, batch=2, rivals=())] for name in runner.SUITES}
     )

@@ -13,6 +13,8 @@ def main() -> None:
             app(prog_name="snn-rhythm")
     except RecipeError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:  # Such as a full disk. Files are replaced whole, so the same command carries on.
+        sys.exit(f"error: {error}. What was saved before is intact.")
 
 
 if __name__ == "__main__":

@@ -18,19 +18,43 @@ app = typer.Typer(
 TaskName = Annotated[str, Argument(metavar="TASK", help="One of those that `list` shows.")]
 Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as optim.lr=0.01.")]
 RunFolder = Annotated[Path, Argument(metavar="RUN_DIR")]
-Data = Annotated[Path | None, Option(help="The folder that holds the dataset.")]
+Data = Annotated[Path | None, Option(help="The folder that holds the dataset, or a manifest.")]
 Preset = Annotated[str | None, Option(help="tuned (the default) or paper.")]
-Family = Annotated[str | None, Option("--model", help="The model family, such as ffsnn or asrnn.")]
+Family = Annotated[
+    str | None, Option("--model", help="The model family, such as ffsnn or asrnn, or your own FILE.py:CLASS.")
+]
 Epochs = Annotated[int | None, Option(help="Passes over the training set.")]
 Device = Annotated[str | None, Option(help="auto, cpu or cuda.")]
 ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file of settings.")]
+Code = Annotated[
+    str | None, Option(help="FILE.py:CLASS of your own task, or a FILE.py that registers tasks or families.")
+]
+RunCode = Annotated[
+    str | None,
+    Option("--model", "--code", help="FILE.py:CLASS of the run's own module or task. Nothing else is ever executed."),
+]
 
 
-def _overrides(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
-    from snn_rhythm_recipes.settings import parse_overrides
+def _prepared(
+    task: str, assignments: list[str] | None, file: Path | None, code: str | None, model: str | None, **options: Any
+) -> tuple[Any, Any]:
+    """The config and the user's code, from a command's words."""
+    from snn_rhythm_recipes.errors import RecipeError
+    from snn_rhythm_recipes.settings import resolve
+    from snn_rhythm_recipes.user_code import adopt, module_settings, names_code
+    from snn_rhythm_recipes.yaml_text import parse_overrides
 
-    given = {key.replace("__", "."): value for key, value in options.items() if value is not None}
-    return parse_overrides(assignments or []) | given
+    supplied = adopt(code, task)
+    if model and names_code(model):
+        if (supplied := adopt(model, task)).module is None:
+            raise RecipeError(f"--model takes FILE.py:CLASS of a module, got {model!r}")
+    else:
+        options["model.family"] = model
+    flags = {key: value for key, value in options.items() if value is not None} | module_settings(supplied)
+    overrides = parse_overrides(assignments or [])
+    if twice := [key for key in flags.keys() & overrides.keys() if str(flags[key]) != str(overrides[key])]:
+        raise RecipeError(f"{twice[0]} is given twice, as {flags[twice[0]]} and as {overrides[twice[0]]}")
+    return resolve(task, overrides | flags, file), supplied
 
 
 @app.command("list")
@@ -59,36 +83,46 @@ def train(
     control: Annotated[bool, Option("--control", help="Keep every gate open.")] = False,
     device: Device = None,
     config: ConfigFile = None,
+    code: Code = None,
 ) -> None:
-    """Train a task. The same command resumes a run that was cut short."""
-    from snn_rhythm_recipes.settings import resolve
-
-    options = {"preset": preset, "model__family": family, "data_dir": data, "epochs": epochs, "device": device}
-    resolved = resolve(task, _overrides(assignments, **options, seed=seed, control=control or None), config)
+    """Train a task; `folder` is for your own data. The same command resumes a run that was cut short."""
+    options = {"preset": preset, "data_dir": data, "epochs": epochs, "device": device, "control": control or None}
+    resolved, supplied = _prepared(task, assignments, config, code, family, seed=seed, **options)
     from snn_rhythm_recipes.training.trainer import fit, fit_seeds
 
     if seeds == 1:
-        fit(resolved, out, download)
+        fit(resolved, out, download, supplied=supplied)
     else:
-        fit_seeds(resolved, seeds, out, download)
+        fit_seeds(resolved, seeds, out, download, supplied)
 
 
 @app.command()
-def resume(run: RunFolder, data: Data = None) -> None:
+def resume(
+    run: RunFolder,
+    data: Data = None,
+    epochs: Annotated[int | None, Option(min=1, help="Extend the run, finished or not, to this many.")] = None,
+    code: RunCode = None,
+) -> None:
     """Carry on with a run from its last checkpoint."""
-    from snn_rhythm_recipes.training.run_folder import RunFolder
-    from snn_rhythm_recipes.training.trainer import fit
+    from snn_rhythm_recipes.training import trainer
 
-    config = RunFolder(run).read_config()
-    fit(config if data is None else config.model_copy(update={"data_dir": data.resolve()}), run)
+    trainer.resume(run, epochs=epochs, data=data, code=code)
 
 
 @app.command()
-def evaluate(run: RunFolder, data: Data = None, device: Device = None) -> None:
+def evaluate(run: RunFolder, data: Data = None, device: Device = None, code: RunCode = None) -> None:
     """Score a run's best network on the validation and test sets. Changes nothing in the run."""
     from snn_rhythm_recipes.training import evaluation
 
-    print(json.dumps(evaluation.evaluate(run, data=data, device=device or "auto"), indent=2))
+    print(json.dumps(evaluation.evaluate(run, data=data, device=device or "auto", code=code), indent=2))
+
+
+@app.command()
+def predict(run: RunFolder, files: Annotated[list[str], Argument(metavar="FILE...")], code: RunCode = None) -> None:
+    """Label files with a run's best network, as CSV on standard output."""
+    from snn_rhythm_recipes.training.prediction import print_predictions
+
+    print_predictions(run, files, code)
 
 
 @app.command()
@@ -98,11 +132,12 @@ def report(
     out: Annotated[Path | None, Option(help="The page to write; by default report.html in RUN_DIR.")] = None,
     data: Data = None,
     samples: Annotated[int, Option(min=1, help="Validation samples for the robustness tests.")] = 256,
+    code: RunCode = None,
 ) -> None:
     """Write one HTML page on a run's energy, gradients, memory and robustness."""
     from snn_rhythm_recipes.report.page import write_report
 
-    write_report(run, control, out, data, samples)
+    write_report(run, control, out, data, samples, code)
 
 
 @app.command()
@@ -116,13 +151,14 @@ def tune(
     out: Annotated[Path | None, Option(help="The search's folder; by default runs/TASK-tune.")] = None,
     epochs: Epochs = None,
     config: ConfigFile = None,
+    code: Code = None,
 ) -> None:
     """Search the rhythm and the learning rate on validation data. The same command resumes a search."""
     from snn_rhythm_recipes import tuning
-    from snn_rhythm_recipes.settings import resolve
 
-    overrides = _overrides(assignments, preset=preset, model__family=family, data_dir=data, epochs=epochs)
-    tuning.tune(resolve(task, overrides, config), trials, out)
+    tuning.refuse_searched(word.partition("=")[0].strip() for word in assignments or [])
+    resolved, supplied = _prepared(task, assignments, config, code, family, preset=preset, data_dir=data, epochs=epochs)
+    tuning.tune(resolved, trials, out, supplied)
 
 
 @app.command()

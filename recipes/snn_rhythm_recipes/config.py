@@ -1,7 +1,8 @@
-"""Every setting of a run, typed."""
+"""Every setting of a run, typed. Each model family adds its own, in `families`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -12,21 +13,46 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
+from torch import nn
 
+import snn_rhythm as sr
 from snn_rhythm import surrogates
 from snn_rhythm.rules import Ranges
+from snn_rhythm_recipes.errors import RecipeError
+
+
+def _as_range(value: Any) -> Any:
+    if isinstance(value, str | dict):
+        raise ValueError(f"expected a number or [low, high], got {value!r}")
+    return (value, value) if isinstance(value, int | float) else value
+
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Family = Literal["ffsnn", "srnn", "lsnn", "asrnn", "dh-sfnn", "dh-srnn", "alif", "dexat", "lif", "plif", "adlif", "gsn"]
-Normal = tuple[PositiveFloat, NonNegativeFloat]
-"""A mean and a standard deviation."""
-_OrConstant = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float) else value)
+Period = Annotated[tuple[int, int], BeforeValidator(_as_range)]
+Duty = Annotated[tuple[float, float], BeforeValidator(_as_range)]
 
 
 class Section(BaseModel):
+    """A group of settings. Any other key is refused."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_truth_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (
+            bool,
+            bool | None,
+            Any,
+        ):
+            raise ValueError(f"it is no switch, got {str(value).lower()}")
+        return value
 
 
 class SurrogateConfig(Section):
@@ -44,70 +70,116 @@ class SurrogateConfig(Section):
         return surrogates.MultiGaussian(sigma=self.width / 2, height=self.height / 2)
 
 
-class LeakyConfig(Section):
-    """For the families ffsnn, srnn, lif, plif and adlif."""
-
-    beta: Annotated[float, Field(gt=0, lt=1)] = 0.9
-    threshold: PositiveFloat = 0.3
-    reset: Literal["zero", "subtract"] = "zero"
-
-
-class AdaptiveConfig(Section):
-    """For the families lsnn, asrnn, alif and dexat."""
-
-    threshold: PositiveFloat = 0.01
-    tau_mem: Normal = (20, 0)
-    tau_adapt: Normal = (200, 0)
-    layer_tau_adapt: dict[NonNegativeInt, Normal] = {}
-    """Other values for single layers."""
-    gains: list[NonNegativeFloat] = Field(default=[1.8], min_length=1)
-    """Per layer; the last serves all further layers. 0 turns adaptation off."""
-
-
-class DendriticConfig(Section):
-    """For the families dh-sfnn and dh-srnn."""
-
-    branches: PositiveInt = 8
-    threshold: PositiveFloat = 1.0
-    soma_logit: tuple[float, float] = (0, 4)
-    branch_logit: tuple[float, float] = (0, 4)
-
-
 class ModelConfig(Section):
-    family: Family = "ffsnn"
+    """A model family: the settings under `model`, and the layers that they describe."""
+
+    owns_weights: ClassVar[bool] = False
+    """Whether its neurons take the layer's input as it is, with no linear map before them."""
+
+    family: str
     widths: list[PositiveInt] = Field(min_length=1)
-    recurrent: list[NonNegativeInt] = [0]
-    """In a recurrent family, the hidden layers that recur, counted from 0."""
     outputs: PositiveInt | None = None
     """Filled in from the data, for tasks whose classes depend on it."""
     dropout: Fraction = 0.0
     pooling: Literal["mean", "last", "softmax-sum"] = "mean"
     """How a classifier turns its outputs over time into logits."""
     surrogate: SurrogateConfig = SurrogateConfig()
-    leaky: LeakyConfig = LeakyConfig()
-    adaptive: AdaptiveConfig = AdaptiveConfig()
-    dendritic: DendriticConfig = DendriticConfig()
-    batch_norm: bool = False
-    """For gsn, inside each neuron; for the others, after each linear map, over batch and time."""
+
+    def neuron(self, index: int, inputs: int, size: int) -> nn.Module:
+        """The `size` bare neurons of hidden layer `index`, which has `inputs` inputs."""
+        raise NotImplementedError(f"the family {self.family!r} defines no neuron")
+
+    def synapses(self, inputs: int, outputs: int) -> list[nn.Module]:
+        """The weights before a layer of neurons."""
+        return [nn.Linear(inputs, outputs)]
+
+    def readout(self, inputs: int, outputs: int) -> list[nn.Module]:
+        """The layers from the last spikes to the outputs."""
+        return [nn.Linear(inputs, outputs)]
+
+    def check(self, config: "Config", layers: Sequence[int]) -> None:
+        """Refuse settings that would do nothing in a network of these hidden layers."""
 
 
 class RhythmConfig(Section):
-    rule: Literal["sample", "ramp", "pulse"] = "sample"
-    period: Annotated[tuple[int, int], _OrConstant] = (10, 50)
-    layer_periods: dict[NonNegativeInt, tuple[int, int]] | None = None
-    """Other ranges for single layers, counted from 0."""
-    duty: Annotated[tuple[float, float], _OrConstant] = (0.1, 0.1)
-    phase: float = 1.0
-    """Phases run from 0 up to this."""
-    rounding: Literal["ceil", "round"] = "ceil"
-    """For the ramp rule."""
+    """What every rule has."""
+
+    rule: str
     reset_on_wake: bool = False
+
+    def check(self, config: "Config", layers: Sequence[int]) -> None:
+        """Refuse settings that would do nothing with rhythms on these layers."""
+
+
+class LayerRule(RhythmConfig):
+    """A rule that draws each layer's rhythm from settings alone."""
+
+    period: Period = (10, 50)
+    layer_periods: dict[NonNegativeInt, Period] | None = None
+    """Other ranges for single layers, counted from 0."""
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
         for period in (self.period, *(self.layer_periods or {}).values()):
-            Ranges.checked(period, self.duty, self.phase)
+            Ranges.checked(period, getattr(self, "duty", 1), getattr(self, "phase", 0))
         return self
+
+    def check(self, config: "Config", layers: Sequence[int]) -> None:
+        own = self.layer_periods or {}
+        config.refuse_other_layers("rhythm.layer_periods", own, layers)
+        if own.keys() >= set(layers):
+            config.refuse("rhythm.period", "rhythm.layer_periods covers every layer")
+
+    def period_of(self, index: int) -> tuple[int, int]:
+        return (self.layer_periods or {}).get(index, self.period)
+
+    def build(self, index: int, size: Any, seed: int, length: int | None) -> sr.Rhythm:
+        """The rhythm of layer `index`. `length` is that of the authors' pulse masks."""
+        raise NotImplementedError
+
+
+class SampleRule(LayerRule):
+    """`sample`: independent draws, as the paper describes."""
+
+    duty: Duty = (0.1, 0.1)
+    phase: float = 1.0
+    """Phases run from 0 up to this."""
+
+    def build(self, index: int, size: Any, seed: int, length: int | None) -> sr.Rhythm:
+        return sr.Rhythm(size, period=self.period_of(index), duty=self.duty, phase=(0, self.phase), seed=seed)
+
+
+class RampRule(SampleRule):
+    """`ramp`: period, duty and shift rise along the layer, as in the authors' code."""
+
+    rounding: Literal["ceil", "round"] = "ceil"
+
+    def build(self, index: int, size: Any, seed: int, length: int | None) -> sr.Rhythm:
+        period = self.period_of(index)
+        return sr.Rhythm.ramp(size, period=period, duty=self.duty, phase=self.phase, rounding=self.rounding)
+
+
+class PulseRule(LayerRule):
+    """`pulse`: one on-step in each period, as in the authors' ECG code."""
+
+    def build(self, index: int, size: Any, seed: int, length: int | None) -> sr.Rhythm:
+        return sr.Rhythm.pulse(size, period=self.period_of(index), length=length)
+
+
+class AutoRule(RhythmConfig):
+    """`auto`, for the `folder` task: `gate_model` chooses from an example whatever is not given."""
+
+    period: Period | None = None
+    duty: Duty | None = None
+    reset_on_wake: bool = True
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        Ranges.checked(self.period or 1, self.duty or 1, 0)
+        return self
+
+
+RULES: dict[str, type[RhythmConfig]] = {"sample": SampleRule, "ramp": RampRule, "pulse": PulseRule, "auto": AutoRule}
 
 
 class OptimConfig(Section):
@@ -123,6 +195,14 @@ class OptimConfig(Section):
     factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     every: PositiveInt = 1
     """"step" multiplies the rate by `factor` every so many epochs; "plateau", after so many without a new best."""
+
+    def check(self, config: "Config") -> None:
+        if self.schedule not in ("step", "plateau"):
+            for key in ("optim.factor", "optim.every"):
+                config.refuse(key, f"optim.schedule is {self.schedule}, not step or plateau")
+        elif self.factor == 1:
+            for key in ("optim.schedule", "optim.every"):
+                config.refuse(key, "optim.factor is 1")
 
 
 class Config(Section):
@@ -143,8 +223,8 @@ class Config(Section):
     data_dir: Path | None = None
     data: dict[str, Any] = {}
     """The task's own options."""
-    model: ModelConfig
-    rhythm: RhythmConfig = RhythmConfig()
+    model: SerializeAsAny[ModelConfig]
+    rhythm: SerializeAsAny[RhythmConfig]
     optim: OptimConfig = OptimConfig()
     engine: Literal["auto", "reference", "fused"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -153,3 +233,17 @@ class Config(Section):
     precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
     workers: NonNegativeInt = 0
     """Processes that load data."""
+
+    _given: frozenset[str] = PrivateAttr(frozenset())
+    """The dotted keys that the user set. A preset may hold more than one run uses."""
+
+    def refuse(self, key: str, reason: str) -> None:
+        """Stop if the user set `key`, or anything below it, since it would do nothing for this `reason`."""
+        if given := sorted(name for name in self._given if f"{name}.".startswith(f"{key}.")):
+            raise RecipeError(f"{given[0]} would have no effect: {reason}")
+
+    def refuse_other_layers(self, key: str, named: Sequence[int] | dict[int, Any], layers: Sequence[int]) -> None:
+        """Stop if the user's `key` names a layer that is not among `layers`."""
+        for index in sorted(set(named) - set(layers)):
+            place = f"{key}.{index}" if isinstance(named, dict) else key
+            self.refuse(place, f"it names layer {index}, and the layers are {list(layers)}")

@@ -1,18 +1,16 @@
-"""The paper's model families, built from a config."""
+"""Networks, built from a config's family and rhythm."""
 
 from typing import Any
 
-import snntorch as snn
 import torch
 from torch import Tensor, nn
 
 import snn_rhythm as sr
 from snn_rhythm.gating import layer_seed
-from snn_rhythm_recipes.config import Config, Normal
+from snn_rhythm_recipes.config import Config, LayerRule
+from snn_rhythm_recipes.families import Ffsnn
 
-RECURRENT = ("srnn", "lsnn", "asrnn", "dh-srnn", "alif", "dexat")
-ADAPTIVE = ("lsnn", "asrnn", "alif", "dexat")
-DENDRITIC = ("dh-sfnn", "dh-srnn")
+_CHANNELS = (8, 16)
 
 
 class Classifier(nn.Module):
@@ -33,12 +31,20 @@ class Classifier(nn.Module):
         self.pooling, self.skip = config.model.pooling, skip
         self.register_buffer("order", order)
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.net(x if self.order is None else x[self.order])
-        if self.pooling == "last":
-            return y[-1]
-        y = y[self.skip :] if 0 < self.skip < len(y) else y
-        return y.mean(dim=0) if self.pooling == "mean" else y.softmax(dim=-1).sum(dim=0)
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """`lengths`, [B], are the steps of each sample before its padding."""
+        return pooled(self.net(x if self.order is None else x[self.order]), self.pooling, lengths, self.skip)
+
+
+def pooled(y: Tensor, pooling: str, lengths: Tensor | None = None, skip: int = 0) -> Tensor:
+    """[T, B, classes] to [B, classes], over each sample's own steps. One no longer than `skip` keeps them all."""
+    lengths = torch.full(y.shape[1:2], len(y), device=y.device) if lengths is None else lengths.to(y.device)
+    if pooling == "last":
+        return y[lengths - 1, torch.arange(len(lengths), device=y.device)]
+    steps = torch.arange(len(y), device=y.device)[:, None]
+    counted = ((steps < lengths) & ((steps >= skip) | (lengths <= skip)))[..., None]
+    total = torch.where(counted, y if pooling == "mean" else y.softmax(dim=-1), 0).sum(dim=0)
+    return total / counted.sum(dim=0) if pooling == "mean" else total
 
 
 def hidden_layers(config: Config, inputs: int, length: int | None = None) -> list[nn.Module]:
@@ -51,72 +57,39 @@ def hidden_layers(config: Config, inputs: int, length: int | None = None) -> lis
 
 
 def hidden_layer(config: Config, index: int, inputs: int, width: int, length: int | None = None) -> list[nn.Module]:
-    """One of those layers. Dendritic neurons bring their own weights."""
-    weights = [] if config.model.family in DENDRITIC else synapses(config, inputs, width)
-    dropout = [nn.Dropout(config.model.dropout)] if config.model.dropout else []
-    return [*weights, gated(config, index, neuron(config, index, inputs, width), width, length), *dropout]
+    """One of those layers."""
+    model = config.model
+    weights = [] if model.owns_weights else model.synapses(inputs, width)
+    dropout = [nn.Dropout(model.dropout)] if model.dropout else []
+    return [*weights, gated(config, index, model.neuron(index, inputs, width), width, length), *dropout]
 
 
 def readout(config: Config, inputs: int, outputs: int) -> list[nn.Module]:
     """A linear map, followed in the dendritic families by a leaky integrator."""
-    layers: list[nn.Module] = [nn.Linear(inputs, outputs)]
-    if config.model.family in DENDRITIC:
-        layers.append(sr.neurons.Integrator(outputs, beta=torch.empty(outputs).uniform_(0, 4).sigmoid()))
-    return layers
+    return config.model.readout(inputs, outputs)
 
 
-def synapses(config: Config, inputs: int, outputs: int) -> list[nn.Module]:
-    if config.model.batch_norm:
-        return [nn.Linear(inputs, outputs, bias=False), sr.FoldTime(nn.BatchNorm1d(outputs, momentum=0.05))]
-    linear = nn.Linear(inputs, outputs)
-    if config.model.family in ADAPTIVE:
-        nn.init.xavier_uniform_(linear.weight)
-        nn.init.zeros_(linear.bias)
-    return [linear]
+def convolutions(config: Config, shape: tuple[int, ...]) -> tuple[list[nn.Module], int]:
+    """For frames of `shape` (C, H, W): two layers of leaky neurons, each halving the sides, and their flat size.
+
+    Their rhythms, a wave per channel, are numbered after those of `config.model.widths`.
+    """
+    model, layers, (channels, height, width) = config.model, [], shape
+    own = {"leaky": model.leaky} if isinstance(model, Ffsnn) else {}
+    leaky = Ffsnn(family="ffsnn", widths=model.widths, surrogate=model.surrogate, **own)  # type: ignore[arg-type]
+    for index, outputs in enumerate(_CHANNELS, len(model.widths)):
+        neuron = gated(config, index, leaky.neuron(index, channels, outputs), (outputs, 1, 1))
+        layers += [nn.Conv2d(channels, outputs, 4, stride=2, padding=1), neuron]
+        channels, height, width = outputs, height // 2, width // 2
+    return [*layers, nn.Flatten()], channels * height * width
 
 
 def gated(config: Config, index: int, neuron: nn.Module, size: Any, length: int | None = None) -> nn.Module:
-    """`neuron` with the rhythm of layer `index`. `length` is that of the authors' pulse masks."""
-    settings = config.rhythm
-    period = (settings.layer_periods or {}).get(index, settings.period)
-    if config.control:
-        rhythm = sr.Rhythm.always_on()
-    elif settings.rule == "pulse":
-        rhythm = sr.Rhythm.pulse(size, period=period, length=length)
-    elif settings.rule == "ramp":
-        rhythm = sr.Rhythm.ramp(
-            size, period=period, duty=settings.duty, phase=settings.phase, rounding=settings.rounding
-        )
-    else:
-        seed = layer_seed(config.seed, index)
-        rhythm = sr.Rhythm(size, period=period, duty=settings.duty, phase=(0, settings.phase), seed=seed)
-    return sr.gate(neuron, rhythm, reset_on_wake=settings.reset_on_wake)
-
-
-def neuron(config: Config, index: int, inputs: int, size: int) -> nn.Module:
-    """The bare neurons of layer `index`."""
-    model, family = config.model, config.model.family
-    leaky, spike_grad = model.leaky, model.surrogate.build()
-    options: dict[str, Any] = {"spike_grad": spike_grad, "recurrent": family in RECURRENT and index in model.recurrent}
-    if family in DENDRITIC:
-        return sr.neurons.DHLIF(inputs, size, **model.dendritic.model_dump(), **options)
-    if family in ADAPTIVE:
-        adaptive = model.adaptive
-        options |= {"threshold": adaptive.threshold, "tau_mem": _time_constants(adaptive.tau_mem, size)}
-        tau_adapt = _time_constants(adaptive.layer_tau_adapt.get(index, adaptive.tau_adapt), size)
-        if family == "dexat":
-            return sr.neurons.DEXAT(size, tau_adapt=(30.0, tau_adapt), **options)
-        gain = adaptive.gains[min(index, len(adaptive.gains) - 1)]
-        learned = {"learn_tau_mem": family == "asrnn", "learn_tau_adapt": family != "alif"}
-        return sr.neurons.ALIF(size, tau_adapt=tau_adapt, gain=gain, **learned, **options)
-    if family == "adlif":
-        return sr.neurons.AdLIF(size, threshold=leaky.threshold, **options)
-    if family == "ffsnn" or (family == "srnn" and not options["recurrent"]):
-        return snn.Leaky(leaky.beta, leaky.threshold, spike_grad, reset_mechanism=leaky.reset)
-    # snn.RLeaky's reset to zero also discards the step's input, which the paper's SRNN keeps.
-    options |= {"beta": leaky.beta, "threshold": leaky.threshold, "reset_mechanism": leaky.reset}
-    return sr.neurons.PLIF(size, learn_beta=family == "plif", **options)
-
-
-def _time_constants(normal: Normal, size: int) -> Tensor:
-    return (normal[0] + normal[1] * torch.randn(size)).clamp(min=0.5)
+    """`neuron` with the rhythm of layer `index`. The `auto` rule leaves it bare, to gate the whole network later."""
+    rule = config.rhythm
+    if not isinstance(rule, LayerRule):
+        return neuron
+    rhythm = (
+        sr.Rhythm.always_on() if config.control else rule.build(index, size, layer_seed(config.seed, index), length)
+    )
+    return sr.gate(neuron, rhythm, reset_on_wake=rule.reset_on_wake)

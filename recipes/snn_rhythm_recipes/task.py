@@ -2,21 +2,32 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from importlib import metadata
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from snn_rhythm_recipes.config import Config, Section
+from snn_rhythm_recipes.config import AutoRule, Config, Section
 from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.errors import RecipeError, unknown
-
-ENTRY_POINT_GROUP = "snn_rhythm.tasks"
+from snn_rhythm_recipes.families import BUNDLED, FAMILIES
+from snn_rhythm_recipes.registry import Registry
 
 Scores = dict[str, tuple[Tensor | float, Tensor | float]]
 """For each measure, a sum and the count by which it is to be divided."""
+
+
+class Supplied(NamedTuple):
+    """What the user hands over beside the settings, which a run folder cannot hold."""
+
+    module: Any = None
+    """A module, or what makes one."""
+    module_file: Path | None = None
+    datasets: Any = None
+    """A `Dataset`, or a mapping from the splits' names to them."""
 
 
 class Task(ABC):
@@ -28,8 +39,13 @@ class Task(ABC):
     metric: ClassVar[str] = "accuracy"
     higher_is_better: ClassVar[bool] = True
     families: ClassVar[tuple[str, ...]] = ("ffsnn", "srnn", "lsnn", "asrnn", "dh-sfnn", "dh-srnn")
+    """The bundled model families that suit it. Those that users register suit every task."""
+    classes: ClassVar[tuple[str, ...]] = ()
+    """The names of the classes, where they do not depend on the data."""
     layout: ClassVar[str] = ""
     """What the data folder must hold, and how to get it. Empty for a task that needs no files."""
+    fits_rhythm: ClassVar[bool] = False
+    """Whether `build_model` knows the `auto` rule."""
     Options: ClassVar[type[Section]] = Section
     """The settings under `data`."""
 
@@ -38,28 +54,67 @@ class Task(ABC):
         self.options: Any = self.Options.model_validate(config.data)
         self.labels: list[str] = []
         """The names of the classes, where `load` finds them in the data."""
+        self.facts: dict[str, Any] = {}
+        """What else `load` finds out, as JSON. A run keeps it, and gives it back before `load` and `build_model`."""
+        self.supplied = Supplied()
 
     @classmethod
     def presets_file(cls, name: str) -> Path:
         return Path(inspect.getfile(cls)).with_name(f"{name}.yaml")
 
+    @classmethod
+    def check_family(cls, task: str, family: str) -> None:
+        suited = [*cls.families, *(name for name in FAMILIES.names() if name not in BUNDLED)]
+        if family not in suited:
+            raise RecipeError(f"model.family: {unknown(f'family for {task}', family, suited)}")
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        """Refuse, by `config.refuse`, each setting that this task would not use."""
+        if isinstance(config.rhythm, AutoRule) and not cls.fits_rhythm:
+            raise RecipeError(f"rhythm.rule: {config.task} takes sample, ramp or pulse")
+        config.model.check(config, cls.hidden_layers(config))
+        config.rhythm.check(config, cls.gated_layers(config))
+        config.optim.check(config)
+
+    @classmethod
+    def hidden_layers(cls, config: Config) -> Sequence[int]:
+        """The numbers of the layers that have the family's neurons."""
+        return range(len(config.model.widths))
+
+    @classmethod
+    def gated_layers(cls, config: Config) -> Sequence[int]:
+        """The numbers of the layers that have rhythms."""
+        return cls.hidden_layers(config)
+
     @abstractmethod
     def load(self, folder: Path) -> dict[str, Split]:
-        """The splits "train", "validation" and "test"."""
+        """The splits "train", "validation" and, if there is one, "test"."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """The untrained network, from the config alone."""
+        """The untrained network, from the config, the labels and the facts."""
 
     def download(self, folder: Path) -> None:
         """Fetch the dataset into `folder`, checking its checksums."""
-        raise RecipeError(f"{self.config.task} cannot be downloaded. {self.layout}")
+        raise RecipeError(f"{self.config.task} cannot be downloaded. {self.layout or 'It needs no files.'}")
+
+    def encode(self, path: Path) -> np.ndarray:
+        """A file as the network's input, float32 [T, ...]. A classifier that defines this can `predict`."""
+        raise RecipeError(f"{self.config.task} does not label single files")
+
+    def describe(self, model: nn.Module, splits: dict[str, Split]) -> str:
+        """What to tell the user before training starts."""
+        return ""
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        return model(batch[0])
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return F.cross_entropy(model(batch[0]), batch[1], label_smoothing=self.config.optim.label_smoothing)
+        return F.cross_entropy(self.logits(model, batch), batch[1], label_smoothing=self.config.optim.label_smoothing)
 
     def score(self, model: nn.Module, batch: Batch) -> Scores:
-        logits, labels = model(batch[0]), batch[1]
+        logits, labels = self.logits(model, batch), batch[1]
         return {
             "accuracy": ((logits.argmax(dim=1) == labels).sum(), len(labels)),
             "loss": (F.cross_entropy(logits, labels, reduction="sum"), len(labels)),
@@ -75,22 +130,21 @@ class Task(ABC):
     def is_better(self, value: float, than: float) -> bool:
         return value > than if self.higher_is_better else value < than
 
+    def meets_target(self, value: float) -> bool:
+        return self.config.stop_at is not None and not self.is_better(self.config.stop_at, value)
 
-_registered: dict[str, type[Task]] = {}
+
+TASKS: Registry[Task] = Registry("task", "snn_rhythm.tasks")
 
 
 def register_task(name: str, task: type[Task]) -> None:
     """Make a task known in this process. Packages use the `snn_rhythm.tasks` entry points instead."""
-    if name in task_names():
-        raise ValueError(f"there is already a task named {name!r}")
-    _registered[name] = task
+    TASKS.add(name, task)
 
 
 def task_names() -> list[str]:
-    return sorted({*metadata.entry_points(group=ENTRY_POINT_GROUP).names, *_registered})
+    return TASKS.names()
 
 
 def task_class(name: str) -> type[Task]:
-    if name not in task_names():
-        raise RecipeError(unknown("task", name, task_names()))
-    return _registered.get(name) or metadata.entry_points(group=ENTRY_POINT_GROUP)[name].load()
+    return TASKS[name]

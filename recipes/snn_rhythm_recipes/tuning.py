@@ -3,7 +3,9 @@
 import hashlib
 import json
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import optuna
@@ -13,23 +15,43 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from snn_rhythm import analysis
-from snn_rhythm.gating import table
-from snn_rhythm_recipes.config import Config
+from snn_rhythm.gating import layer_seed, table
+from snn_rhythm_recipes.config import Config, SampleRule
+from snn_rhythm_recipes.data.splits import fingerprints
 from snn_rhythm_recipes.errors import DivergedError, RecipeError
-from snn_rhythm_recipes.task import Task
+from snn_rhythm_recipes.schemas import FORMAT, checked, upgraded
+from snn_rhythm_recipes.task import Supplied, Task
 from snn_rhythm_recipes.training.evaluation import load, open_task
-from snn_rhythm_recipes.training.run_folder import RunFolder, identity_of
-from snn_rhythm_recipes.training.trainer import claimed, fit
+from snn_rhythm_recipes.training.run_folder import RunFolder, claimed, differences, holds_files, require_outside_runs
+from snn_rhythm_recipes.training.trainer import fit
 
 _COUNTED_SAMPLES = 32
+_DECIDED = (
+    "test",
+    "rhythm.rule",
+    "rhythm.period",
+    "rhythm.layer_periods",
+    "rhythm.duty",
+    "rhythm.phase",
+    "rhythm.rounding",
+)
 
 
-def tune(config: Config, trials: int, out: Path | None) -> None:
+def refuse_searched(keys: Iterable[str]) -> None:
+    if taken := [key for key in keys if f"{key}.".startswith(tuple(f"{name}." for name in _DECIDED))]:
+        raise RecipeError(f"{taken[0]} would have no effect: tune chooses it for each trial")
+
+
+def tune(config: Config, trials: int, out: Path | None, supplied: Supplied) -> None:
     """Run trials until `out` holds `trials` of them. The test set is never scored."""
     if config.control or config.devices * config.nodes > 1:
         raise RecipeError("tune searches rhythms on one device: leave out control, devices and nodes")
     out, config = out or Path("runs") / f"{config.task}-tune", config.model_copy(update={"test": False})
-    task, splits = open_task(config)
+    require_outside_runs(out)
+    if holds_files(out) and not (out / "study.log").exists():
+        raise RecipeError(f"{out} exists and is not a search. Choose another --out.")
+    print("Each trial has a sampled rhythm of its own, in place of the preset's or the config file's.")
+    task, splits = open_task(config, supplied=supplied)
     count = min(splits["validation"].batch_size or _COUNTED_SAMPLES, len(splits["validation"]))
     x = splits["validation"].batch(np.arange(count), np.random.default_rng(0))[0]
 
@@ -39,8 +61,11 @@ def tune(config: Config, trials: int, out: Path | None) -> None:
         folder = RunFolder(out / f"trial-{hashlib.sha256(repr(trial.params).encode()).hexdigest()[:8]}")
         trial.set_user_attr("run", folder.path.name)
         if not folder.is_finished:
-            fit(trial_config, folder.path, quiet=True)
-        values = folder.read_result()["validation"], analysis.activity(load(folder.path), x).synaptic_operations
+            fit(trial_config, folder.path, quiet=True, supplied=supplied)
+        values = (
+            folder.read_result()["validation"],
+            analysis.activity(load(folder.path, code=supplied.module), x).synaptic_operations,
+        )
         print(
             f"trial {trial.number}: {task.metric} {values[0]:.4f}, {values[1]:,.0f} operations; {_settings(trial)}",
             flush=True,
@@ -48,11 +73,11 @@ def tune(config: Config, trials: int, out: Path | None) -> None:
         return values
 
     with claimed(out):
-        study = _open_study(out, task)
+        study = _open_study(out, task, fingerprints(splits))
         while len(study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED])) < trials:
             # Seeded by the trial's number, so that a resumed search does not draw its first trials again.
             study.sampler = optuna.samplers.TPESampler(
-                seed=config.seed * 10_000 + len(study.trials), n_startup_trials=6
+                seed=layer_seed(config.seed, len(study.trials)), n_startup_trials=6
             )
             trial = study.ask()
             try:
@@ -63,18 +88,36 @@ def tune(config: Config, trials: int, out: Path | None) -> None:
         _report(study, task, out)
 
 
-def _open_study(out: Path, task: Task) -> optuna.Study:
+class _NoLock:
+    """The search's folder is already claimed. Optuna's own lock needs symbolic links, and outlives a killed process."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+def _open_study(out: Path, task: Task, data: dict[str, str]) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    storage = optuna.storages.JournalStorage(JournalFileBackend(str(out / "study.log")))
+    with (out / "study.log").open("ab+") as journal:  # A full disk leaves half a line, which would spoil the next.
+        journal.seek(0)
+        journal.truncate(journal.read().rfind(b"\n") + 1)
+    no_lock: Any = _NoLock()
+    storage = optuna.storages.JournalStorage(JournalFileBackend(str(out / "study.log"), no_lock))
     directions = [
         StudyDirection.MAXIMIZE if task.higher_is_better else StudyDirection.MINIMIZE,
         StudyDirection.MINIMIZE,
     ]
     study = optuna.create_study(storage=storage, study_name="rhythm", directions=directions, load_if_exists=True)
-    settings = identity_of(task.config)
-    if study.user_attrs.get("settings", settings) != settings:
-        raise RecipeError(f"{out} holds a search with other settings. Choose another --out.")
-    study.set_user_attr("settings", settings)
+    begun = study.user_attrs.get("begun") or {"format": 1, "settings": study.user_attrs.get("settings"), "data": data}
+    if begun["settings"]:
+        stored = checked(upgraded(begun["settings"], begun["format"], out))
+        if differing := [*differences(stored, task.config), *["the data"] * (begun["data"] != data)]:
+            raise RecipeError(
+                f"{out} holds a search with other settings: {', '.join(differing)}. Choose another --out."
+            )
+    study.set_user_attr("begun", {"format": FORMAT, "settings": task.config.model_dump(mode="json"), "data": data})
     for stopped in study.get_trials(states=[TrialState.RUNNING]):
         study.tell(stopped.number, state=TrialState.FAIL)
         study.enqueue_trial(stopped.params)
@@ -93,10 +136,15 @@ def _suggest(trial: Trial, config: Config) -> Config:
         "duty": (duty, duty),
         "phase": 1.0,
     }
-    changes = {f"rhythm.{key}": value for key, value in rhythm.items() if value != getattr(config.rhythm, key)}
+    changes = {f"rhythm.{key}": value for key, value in rhythm.items() if value != getattr(config.rhythm, key, None)}
+    if config.rhythm.rule == "auto":  # Its default is not the sample rule's.
+        changes["rhythm.reset_on_wake"] = config.rhythm.reset_on_wake
     overrides = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changes.items()]
     trial.set_user_attr("settings", shlex.join([*overrides, f"optim.lr={lr}"]))
-    updates = {"rhythm": config.rhythm.model_copy(update=rhythm), "optim": config.optim.model_copy(update={"lr": lr})}
+    updates = {
+        "rhythm": SampleRule.model_validate(rhythm | {"reset_on_wake": config.rhythm.reset_on_wake}),
+        "optim": config.optim.model_copy(update={"lr": lr}),
+    }
     return config.model_copy(update=updates, deep=True)
 
 

@@ -5,12 +5,16 @@ import pytest
 import synthetic
 
 from snn_rhythm_recipes.__main__ import main
+from snn_rhythm_recipes.families import FAMILIES
+from snn_rhythm_recipes.task import TASKS
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(TASKS, "registered", {})
+    monkeypatch.setattr(FAMILIES, "registered", dict(FAMILIES.registered))
 
 
 @pytest.fixture

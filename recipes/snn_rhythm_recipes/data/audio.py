@@ -1,6 +1,8 @@
 """Audio files as mono at 16 kHz, and their mel spectrograms."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import librosa
@@ -12,7 +14,7 @@ from snn_rhythm_recipes.data.files import reading
 from snn_rhythm_recipes.errors import RecipeError
 
 RATE = 16_000
-AUDIO_FILES = ("*.wav", "*.flac", "*.ogg", "*.mp3")
+AUDIO_FILES = ("*.wav", "*.flac", "*.ogg", "*.mp3", "*.aif", "*.aiff", "*.au", "*.opus", "*.gsm")
 
 
 def read_audio(path: Path, samples: int | None = None, position: float = 0.5) -> np.ndarray:
@@ -21,29 +23,45 @@ def read_audio(path: Path, samples: int | None = None, position: float = 0.5) ->
     With `samples`, only that many are read, at `position` from 0 (the start) to 1 (the end). Shorter audio is centred
     in silence.
     """
-    with reading(path), soundfile.SoundFile(path) as file:
-        _require_whole(path, file)
+    with opened(path) as file, reading(path):
         wanted = file.frames if samples is None else min(file.frames, -(-samples * file.samplerate // RATE))
-        file.seek(int(position * (file.frames - wanted)))
-        audio, rate = file.read(wanted, dtype="float32", always_2d=True).mean(axis=1), file.samplerate
-    require_sound(path, audio)
+        first = int(position * (file.frames - wanted))
+        if file.seekable():
+            file.seek(first)
+        else:  # Telephone codecs, such as GSM, are read from the start.
+            file.read(first, dtype="int16")
+        audio, rate = read_exactly(path, file, wanted).mean(axis=1), file.samplerate
     audio = audio if rate == RATE else soxr.resample(audio, rate, RATE)
     samples = samples or max(len(audio), 1)  # Resampling can leave nothing of a scrap.
     return librosa.util.pad_center(audio[:samples], size=samples)
 
 
-def _require_whole(path: Path, file: soundfile.SoundFile) -> None:
-    # libsndfile reads a cut-off WAV without complaint, and notes it only in its log. Programs that write to a pipe
-    # leave a length of 2 GiB or more in the header.
-    if (cut := re.search(r"^data : (\d+) \(should be", file.extra_info, re.MULTILINE)) and int(cut[1]) < 0x7FFF0000:
+@contextmanager
+def opened(path: Path) -> Iterator[soundfile.SoundFile]:
+    """An audio file that is neither empty nor cut off."""
+    with reading(path):
+        path.open("rb").close()  # libsndfile calls a missing file a "System error".
+        file = soundfile.SoundFile(path)
+    with file:
+        # libsndfile reads a cut-off file without complaint, and notes it only in its log. Programs that write to a
+        # pipe leave a length of 2 GiB or more in the header.
+        cut = re.search(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be", file.extra_info, re.MULTILINE)
+        if cut and int(cut[1]) < 0x7FFF0000:
+            raise RecipeError(f"{path} is truncated: it is shorter than its header says")
+        if not file.frames:
+            raise RecipeError(f"{path} holds no samples")
+        yield file
+
+
+def read_exactly(path: Path, file: soundfile.SoundFile, frames: int) -> np.ndarray:
+    """The next `frames` of an open file: float32 [frames, channels]."""
+    with reading(path):
+        audio = file.read(frames, dtype="float32", always_2d=True)
+    if len(audio) < frames:
         raise RecipeError(f"{path} is truncated: it is shorter than its header says")
-
-
-def require_sound(path: Path, audio: np.ndarray) -> None:
-    if not audio.size:
-        raise RecipeError(f"{path} holds no samples")
     if not np.isfinite(audio).all():
         raise RecipeError(f"{path} holds NaN or infinite samples")
+    return audio
 
 
 def peak_normalised(audio: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from snn_rhythm_recipes.config import Config
+from snn_rhythm_recipes.data.digests import digest_of
 
 Batch = tuple[Tensor, ...]
 """Inputs first, with time as the first axis."""
@@ -31,6 +32,10 @@ class Split(ABC):
         """The samples of one epoch."""
         return rng.permutation(len(self))
 
+    def identity(self) -> Sequence[Any]:
+        """What the split is made from, for `digest_of`. A run is resumed only while this stays the same."""
+        return []
+
 
 class Arrays(Split):
     """Samples in memory: inputs [N, T, ...], multiplied by `scale`, and targets [N, ...]."""
@@ -40,6 +45,9 @@ class Arrays(Split):
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    def identity(self) -> Sequence[Any]:
+        return [self.inputs, self.targets]
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
         x = torch.from_numpy(self.inputs[indices]).transpose(0, 1).contiguous()
@@ -57,9 +65,18 @@ class Streamed(Split):
     def __len__(self) -> int:
         return len(self.items)
 
+    def identity(self) -> Sequence[Any]:
+        return self.items
+
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
         inputs, targets = zip(*(self.read(self.items[index], rng) for index in indices), strict=True)
-        return torch.from_numpy(np.stack(inputs, axis=1, dtype=np.float32)), torch.from_numpy(np.stack(targets))
+        x, y = torch.from_numpy(np.stack(inputs, axis=1, dtype=np.float32)), torch.from_numpy(np.stack(targets))
+        # Whole numbers stack as int32 on Windows before NumPy 2, and PyTorch's losses refuse that.
+        return x, y.float() if y.is_floating_point() else y.long()
+
+
+def fingerprints(splits: dict[str, Split]) -> dict[str, str]:
+    return {name: f"{len(split)} samples, {digest_of(split.identity())}" for name, split in splits.items()}
 
 
 def hold_out(count: int, share: float) -> tuple[np.ndarray, np.ndarray]:
@@ -80,8 +97,9 @@ def loader(split: Split, config: Config, epoch: int | None = None, rank: int = 0
     # Every rank must take part in every step.
     batches = [order[first : first + size][rank::ranks] for first in range(0, len(order) - ranks + 1, size)]
     dataset = _Batches(split, batches[: config.limit_batches], [*seed, rank])
-    # With a generator of its own, the loader leaves the global one alone.
-    return DataLoader(dataset, batch_size=None, num_workers=config.workers, generator=torch.Generator())
+    # With a generator of its own, the loader leaves the global one alone. It seeds the workers' global ones.
+    generator = torch.Generator().manual_seed(int(np.random.default_rng([*seed, rank]).integers(2**63)))
+    return DataLoader(dataset, batch_size=None, num_workers=config.workers, generator=generator)
 
 
 class _Batches(Dataset):

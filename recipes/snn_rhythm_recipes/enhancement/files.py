@@ -8,8 +8,7 @@ import soundfile
 import soxr
 import torch
 
-from snn_rhythm_recipes.data.audio import RATE, require_sound
-from snn_rhythm_recipes.data.files import reading
+from snn_rhythm_recipes.data.audio import RATE, opened, read_exactly
 from snn_rhythm_recipes.enhancement.network import DELAY, HOP, Denoiser
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.training.evaluation import load
@@ -28,26 +27,18 @@ def denoise_file(run: Path, noisy: Path, clean: Path, block_seconds: float = 8.0
         raise RecipeError(f"{clean} exists, and is not overwritten")
     if kind not in soundfile.available_formats() or not clean.parent.is_dir():
         raise RecipeError(f"cannot write {clean}: it needs an existing folder and an ending such as .wav or .flac")
-    with reading(noisy):
-        info = soundfile.info(noisy)
-    if not info.frames:
-        raise RecipeError(f"{noisy} holds no samples")
-    subtype = info.subtype if soundfile.check_format(kind, info.subtype) and info.format == kind else None
-
-    blocks = _resampled(_read(noisy, round(block_seconds * info.samplerate)), info.samplerate, RATE, info.channels)
-    blocks = _resampled(_denoised(model, blocks, info.channels), RATE, info.samplerate, info.channels)
-    with replacing(clean) as draft, soundfile.SoundFile(draft, "w", info.samplerate, info.channels, subtype) as file:
-        for block in blocks:
-            file.write(block[: info.frames - file.frames])
-        # Resampling twice can lose a sample to rounding.
-        file.write(np.zeros((info.frames - file.frames, info.channels), np.float32))
-
-
-def _read(path: Path, size: int) -> Iterator[np.ndarray]:
-    with reading(path):
-        for block in soundfile.blocks(path, size, dtype="float32", always_2d=True):
-            require_sound(path, block)
-            yield block
+    with opened(noisy) as source, replacing(clean) as draft:
+        rate, channels, missing = source.samplerate, source.channels, source.frames
+        subtype = source.subtype if soundfile.check_format(kind, source.subtype) and source.format == kind else None
+        size = round(block_seconds * rate)
+        blocks: Blocks = (read_exactly(noisy, source, min(size, left)) for left in range(source.frames, 0, -size))
+        blocks = _denoised(model, _resampled(blocks, rate, RATE, channels), channels)
+        with soundfile.SoundFile(draft, "w", rate, channels, subtype) as file:
+            for block in _resampled(blocks, RATE, rate, channels):
+                file.write(block[:missing])
+                missing -= len(block[:missing])
+            # Resampling twice can lose a sample to rounding.
+            file.write(np.zeros((missing, channels), np.float32))
 
 
 def _resampled(blocks: Blocks, source: int, target: int, channels: int) -> Iterator[np.ndarray]:

@@ -50,9 +50,7 @@ class Block(nn.Module):
         self.widths = inputs, width, width, outputs
         self.norm, self.output, self.layers = nn.LayerNorm(inputs), nn.Linear(width, outputs), nn.ModuleList()
         for index, fan_in in enumerate((inputs, width), 2 * place):
-            neuron = sr.neurons.GSN(
-                fan_in, width, batch_norm=config.model.batch_norm, spike_grad=config.model.surrogate.build()
-            )
+            neuron = config.model.neuron(index, fan_in, width)
             self.layers.append(sr.Sequential(models.gated(config, index, neuron, width), engine=config.engine))
         self.firing_rates: list[Tensor] = []
         """Of each layer, in the last call."""

@@ -1,17 +1,18 @@
 """Pairs of noisy and clean audio, from the Intel N-DNS layout or mixed on the spot. Both are [samples, B]."""
 
 import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from snn_rhythm_recipes.data.audio import AUDIO_FILES, RATE, read_audio
-from snn_rhythm_recipes.data.files import MissingDataError, entries, find
+from snn_rhythm_recipes.data.files import MissingDataError, entries, files_below, find, search, unwrapped
 from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.errors import RecipeError
-
-SPLIT_FOLDERS = {"train": "train*", "validation": "valid*", "test": "test*"}
 
 _SNR_DB = (-5, 20)
 _LEVEL_DB = (-35, -15)
@@ -19,12 +20,28 @@ _NOISE_PARTS = {"train": (0.0, 0.55), "validation": (0.75, 0.8), "test": (1.0, 1
 _HELD_OUT_MIXTURES = 64
 
 
-def recorded_splits(folder: Path, seconds: float) -> dict[str, Split]:
-    """Random crops to train on, and whole clips otherwise."""
-    return {
-        split: _Recorded(_recorded_pairs(find(folder, pattern)), round(seconds * RATE) if split == "train" else None)
-        for split, pattern in SPLIT_FOLDERS.items()
+def is_recorded_set(path: Path) -> bool:
+    return any(inner.is_dir() for inner in entries(unwrapped(path), "noisy"))
+
+
+def recorded_splits(folder: Path, test: Path | None, seconds: float, validation_clips: int | None) -> dict[str, Split]:
+    """Random crops to train on, and whole clips otherwise. The `test` set is looked for, and may be absent."""
+    train, validation = (_recorded_pairs(find(folder, name, wanted=is_recorded_set)) for name in ("train*", "valid*"))
+    chosen = sorted(np.random.default_rng(0).permutation(len(validation))[:validation_clips])
+    splits: dict[str, Split] = {
+        "train": _Recorded(train, round(seconds * RATE)),
+        "validation": _Recorded([validation[index] for index in chosen], None),
     }
+    try:
+        test = test or search(folder, "test*", wanted=is_recorded_set)
+    except RecipeError as error:
+        raise RecipeError(f"{str(error).partition(';')[0]}; name one as data.test") from None
+    if test:
+        tested = _recorded_pairs(test)
+        if shared := {noisy.resolve() for noisy, _ in tested} & {noisy.resolve() for noisy, _ in train + validation}:
+            raise RecipeError(f"{min(shared)} is in both the test set and another")
+        splits["test"] = _Recorded(tested, None)
+    return splits
 
 
 def mixed_splits(clean: Path, noise: Path, seconds: float, mixtures: int) -> dict[str, Split]:
@@ -64,10 +81,7 @@ def _rms(audio: np.ndarray) -> float:
 
 
 def _audio_below(folder: Path) -> list[Path]:
-    paths, folders = [], [folder]
-    for current in folders:
-        paths += entries(current, *AUDIO_FILES)
-        folders += [path for path in entries(current, "*") if path.is_dir()]
+    paths = [path for path in files_below(folder) if any(fnmatchcase(path.name.lower(), p) for p in AUDIO_FILES)]
     if not paths:
         raise MissingDataError(f"there is no audio in {folder}")
     return paths
@@ -75,9 +89,8 @@ def _audio_below(folder: Path) -> list[Path]:
 
 def _recorded_pairs(folder: Path) -> list[tuple[Path, Path]]:
     def numbered(kind: str) -> dict[int, Path]:
-        matches = (
-            (re.search(r"fileid_(\d+)$", path.stem.lower()), path) for path in entries(find(folder, kind), *AUDIO_FILES)
-        )
+        paths = entries(unwrapped(find(unwrapped(folder), kind, wanted=Path.is_dir)), *AUDIO_FILES)
+        matches = ((re.search(r"fileid_(\d+)$", path.stem.lower()), path) for path in paths)
         return {int(match[1]): path for match, path in matches if match}
 
     noisy, clean = numbered("noisy"), numbered("clean")
@@ -97,6 +110,9 @@ class _Recorded(Split):
 
     def __len__(self) -> int:
         return len(self.pairs)
+
+    def identity(self) -> Sequence[Any]:
+        return self.pairs
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
         pairs = []
@@ -120,6 +136,9 @@ class _Mixed(Split):
 
     def __len__(self) -> int:
         return self.count
+
+    def identity(self) -> Sequence[Any]:
+        return self.speech + self.noises
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
         pairs = []

@@ -34,14 +34,14 @@ class Subject:
     few: Batch
 
     @classmethod
-    def open(cls, name: str, path: Path, data: Path | None, samples: int) -> "Subject":
-        task, splits = open_run(path, data)
+    def open(cls, name: str, path: Path, data: Path | None, samples: int, code: Any) -> "Subject":
+        task, splits = open_run(path, data, code)
         if not RunFolder(path).is_finished:
             raise RecipeError(f"{path} is unfinished; to carry on with it: snn-rhythm resume {path}")
         split = splits["validation"]
         chosen = np.random.default_rng(0).permutation(len(split))[: min(samples, split.batch_size or samples)]
         batch, few = (split.batch(part, np.random.default_rng(0)) for part in (chosen, chosen[:TRACED_SAMPLES]))
-        return cls(name, path, task, load(path), RunFolder(path).read_result(), batch, few)
+        return cls(name, path, task, load(path, code=code), RunFolder(path).read_result(), batch, few)
 
     def score(self, model: nn.Module, x: Tensor) -> float:
         scores = self.task.score(model, (x, *self.batch[1:]))

@@ -13,16 +13,18 @@ from snn_rhythm import analysis
 from snn_rhythm.analysis import plots
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.report.findings import Subject
-from snn_rhythm_recipes.training.run_folder import RunFolder, replacing
+from snn_rhythm_recipes.training.run_folder import differences, replacing
 
 _SHOWN_STEPS, _SHOWN_NEURONS = 200, 64
 
 
-def write_report(run: Path, control: Path | None, out: Path | None, data: Path | None, samples: int) -> None:
+def write_report(run: Path, control: Path | None, out: Path | None, data: Path | None, samples: int, code: Any) -> None:
     out = out or run / "report.html"
     if out.suffix.lower() not in (".html", ".htm") or not out.parent.is_dir():
         raise RecipeError(f"cannot write {out}: it needs an existing folder and the ending .html")
-    subjects = [Subject.open(name, path, data, samples) for name, path in (("run", run), ("control", control)) if path]
+    subjects = [
+        Subject.open(name, path, data, samples, code) for name, path in (("run", run), ("control", control)) if path
+    ]
     main, other = subjects[0], subjects[-1]
     if (main.task.config.task, main.task.config.data) != (other.task.config.task, other.task.config.data):
         raise RecipeError(f"{run} and {control} differ in their task or its data settings")
@@ -41,7 +43,7 @@ def write_report(run: Path, control: Path | None, out: Path | None, data: Path |
     page = template.render(
         subjects=subjects,
         metric=main.task.metric.replace("_", " "),
-        confounds=[key for key in RunFolder(run).differences_from(other.task.config) if key not in ("control", "test")],
+        confounds=[key for key in differences(main.task.config, other.task.config) if key not in ("control", "test")],
         activities=activities,
         costs=analysis.EnergyCosts(),
         memory=analysis.mean_recurrent_length(main.model),

@@ -18,6 +18,7 @@ paper:
       optim: {lr: 0.03}
 
 tuned:
+  extends: paper
   batch_size: 16
   data: {frames: duration, pool: sum}
   model: {pooling: mean}

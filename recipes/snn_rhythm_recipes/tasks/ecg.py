@@ -1,5 +1,6 @@
 """Labelling each step of an electrocardiogram with its wave."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 
 import snn_rhythm as sr
 from snn_rhythm_recipes import models
-from snn_rhythm_recipes.config import Section
+from snn_rhythm_recipes.config import Config, Section
 from snn_rhythm_recipes.data.files import find, reading
 from snn_rhythm_recipes.data.splits import Arrays, Batch, Split, hold_out
 from snn_rhythm_recipes.task import Scores, Task
@@ -33,6 +34,17 @@ class Ecg(Task):
         output: Literal["membrane", "integrator"] = "membrane"
         """The logits are the potentials of gated spiking neurons, as in the paper, or of an ungated integrator."""
 
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        super().check_settings(config)
+        config.refuse("model.pooling", "every step has a label of its own")
+        if config.model.owns_weights and config.data["output"] == "membrane":
+            config.refuse("data.output", f"{config.model.family} is always read by an integrator")
+
+    @classmethod
+    def hidden_layers(cls, config: Config) -> Sequence[int]:
+        return range(len(config.model.widths) + _has_spiking_output(config))
+
     def load(self, folder: Path) -> dict[str, Split]:
         (x, y), test = (_read_segments(find(folder, f"QTDB_{part}.mat")) for part in ("train", "test"))
         train, validation = hold_out(len(x), 0.1)
@@ -46,11 +58,11 @@ class Ecg(Task):
         """[T, B, 4] to logits [T, B, 6]."""
         config, depth, width = self.config, len(self.config.model.widths), self.config.model.widths[-1]
         layers = models.hidden_layers(config, _CHANNELS, _SEGMENT)
-        if self.options.output == "integrator" or config.model.family in models.DENDRITIC:
+        if not _has_spiking_output(config):
             layers += [nn.Linear(width, _WAVES), sr.neurons.Integrator(_WAVES, beta=0.5)]
         else:
-            output = models.gated(config, depth, models.neuron(config, depth, width, _WAVES), _WAVES, _SEGMENT)
-            layers += [*models.synapses(config, width, _WAVES), sr.StateOf(output, "mem")]
+            output = models.gated(config, depth, config.model.neuron(depth, width, _WAVES), _WAVES, _SEGMENT)
+            layers += [*config.model.synapses(width, _WAVES), sr.StateOf(output, "mem")]
         return sr.Sequential(*layers, engine=config.engine)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -64,6 +76,10 @@ class Ecg(Task):
             "accuracy": ((predictions == labels).sum(), (labels != _UNLABELLED).sum()),
             "authors_accuracy": ((predictions == labels.clamp(min=0)).sum(), labels.numel()),
         }
+
+
+def _has_spiking_output(config: Config) -> bool:
+    return config.data["output"] == "membrane" and not config.model.owns_weights
 
 
 def _read_segments(path: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -26,6 +26,7 @@ paper:
     dh-srnn: *dendritic
 
 tuned:
+  extends: paper
   epochs: 600
   batch_size: 16
   data: {output: integrator}

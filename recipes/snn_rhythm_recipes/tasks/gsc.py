@@ -1,7 +1,8 @@
 """Keyword spotting on Google's Speech Commands."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import librosa
 import numpy as np
@@ -12,13 +13,15 @@ from torch import nn
 from snn_rhythm_recipes import models
 from snn_rhythm_recipes.config import Section
 from snn_rhythm_recipes.data.audio import AUDIO_FILES, RATE, mel_power, peak_normalised, read_audio
-from snn_rhythm_recipes.data.files import MissingDataError, entries, fetch, find, lines
+from snn_rhythm_recipes.data.digests import file_digest, refuse_copied_folders
+from snn_rhythm_recipes.data.files import MissingDataError, entries, fetch, find, lines, subfolders, unwrapped
 from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.task import Task
 
 CLASSES = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go", "silence", "unknown")
 _SILENCE, _UNKNOWN = 10, 11
+_COMPARED_CLIPS = 20
 _ARCHIVE = "https://storage.googleapis.com/download.tensorflow.org/data/speech_commands_v0.02.tar.gz"
 _ARCHIVE_MD5 = "6b74f3901214cb2c2934e98196829835"
 # Each split cuts its silence from its own part of the noise files.
@@ -28,6 +31,7 @@ _NOISE_PARTS = {"train": (0.0, 0.75), "validation": (0.8, 0.85), "test": (0.9, 1
 class SpeechCommands(Task):
     """Ten spoken commands, silence and other words."""
 
+    classes = CLASSES
     layout = (
         "The folder must hold a folder of clips per word, _background_noise_/, validation_list.txt and "
         "testing_list.txt. To fetch them: snn-rhythm train gsc --data DIR --download"
@@ -45,11 +49,12 @@ class SpeechCommands(Task):
     def load(self, folder: Path) -> dict[str, Split]:
         lists = {"validation": find(folder, "validation_list.txt"), "test": find(folder, "testing_list.txt")}
         root = lists["test"].parent
-        noises = entries(find(root, "_background_noise_"), *AUDIO_FILES)
+        noises = entries(unwrapped(find(root, "_background_noise_", wanted=Path.is_dir)), *AUDIO_FILES)
         if not noises:
             raise MissingDataError(f"there is no audio in {root / '_background_noise_'}")
-        words = [word for word in entries(root, "[!_]*") if word.is_dir()]
-        remaining = {_key(f"{word.name}/{path.name}"): path for word in words for path in entries(word, *AUDIO_FILES)}
+        words = {word: entries(word, *AUDIO_FILES) for word in subfolders(root) if not word.name.startswith("_")}
+        refuse_copied_folders({word: set(map(file_digest, paths[:_COMPARED_CLIPS])) for word, paths in words.items()})
+        remaining = {_key(f"{word.name}/{path.name}"): path for word, paths in words.items() for path in paths}
         files = {}
         for split, listing in lists.items():
             keys = list(dict.fromkeys(map(_key, lines(listing))))
@@ -61,6 +66,10 @@ class SpeechCommands(Task):
             split: _Clips(_with_silence(paths, noises, split), self.options, split == "train")
             for split, paths in files.items()
         }
+
+    def encode(self, path: Path) -> np.ndarray:
+        """The central second."""
+        return features(read_audio(path, RATE)[None], self.options.compression)[:, 0]
 
     def build_model(self) -> nn.Module:
         """Features [101, B, 120] to logits [B, 12]."""
@@ -87,8 +96,8 @@ class _Clip(NamedTuple):
 
 
 def _key(relative: str) -> str:
-    """A clip's name whatever its slashes, letter case and audio format."""
-    return relative.replace("\\", "/").lower().rpartition(".")[0]
+    """A clip's name whatever its slashes, leading folders, letter case and audio format."""
+    return "/".join(Path(relative.replace("\\", "/").lower()).parts[-2:]).rpartition(".")[0]
 
 
 def _with_silence(paths: list[Path], noises: list[Path], split: str) -> list[_Clip]:
@@ -107,6 +116,9 @@ class _Clips(Split):
 
     def __len__(self) -> int:
         return len(self.clips)
+
+    def identity(self) -> Sequence[Any]:
+        return self.clips
 
     def training_order(self, rng: np.random.Generator) -> np.ndarray:
         """Every class equally often, though most of the full set is unknown words."""

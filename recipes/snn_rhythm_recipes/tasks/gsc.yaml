@@ -14,6 +14,7 @@ paper:
   optim: {lr: 0.01, time_constant_lr: 2, schedule: step, factor: 0.5, every: 25}
 
 tuned:
+  extends: paper
   epochs: 30
   batch_size: 64
   data: {compression: log, shift_ms: 100}

@@ -10,6 +10,7 @@ paper:
   optim: {optimizer: adamw, lr: 0.001, weight_decay: 0.01}
 
 tuned:
+  extends: paper
   epochs: 45
   batch_size: 16
   data: {seconds: 2.0, mixtures: 512, si_snr_weight: 0.05}

@@ -30,6 +30,7 @@ paper:
     dh-srnn: *dendritic
 
 tuned:
+  extends: paper
   epochs: 110
   data: {shifted: 0.4}
   model: {surrogate: {shape: triangular, width: 1.4}}

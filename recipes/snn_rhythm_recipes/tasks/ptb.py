@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import snn_rhythm as sr
 from snn_rhythm_recipes import models
-from snn_rhythm_recipes.config import Fraction, Section
+from snn_rhythm_recipes.config import Config, Fraction, Section
 from snn_rhythm_recipes.data.files import fetch, find, lines
 from snn_rhythm_recipes.data.splits import Arrays, Batch, Split
 from snn_rhythm_recipes.errors import RecipeError
@@ -42,6 +42,11 @@ class PennTreebank(Task):
         embedding: PositiveInt = 650
         dropout: Fraction = 0.2
         """On the embeddings and the last spikes."""
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        super().check_settings(config)
+        config.refuse("model.pooling", "every step predicts a word of its own")
 
     def download(self, folder: Path) -> None:
         for name, md5 in _FILES.values():

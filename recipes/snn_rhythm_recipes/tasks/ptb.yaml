@@ -12,6 +12,7 @@ paper:
   optim: {optimizer: sgd, lr: 0.8, clip_norm: 10, schedule: plateau, factor: 0.25, every: 1}
 
 tuned:
+  extends: paper
   epochs: 10
   data: {steps: 70}
   rhythm: {rule: sample, period: [2, 10], duty: [0.7, 1.0], phase: 1.0}

@@ -13,3 +13,4 @@ paper:
 
 # Nothing was tuned without the real data.
 tuned:
+  extends: paper

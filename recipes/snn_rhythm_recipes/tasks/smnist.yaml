@@ -20,6 +20,7 @@ paper:
     dh-srnn: *dendritic
 
 tuned:
+  extends: paper
   epochs: 50
   data: {shifted: 0.4}
   model: {surrogate: {shape: triangular, width: 1.4}, leaky: {beta: 0.9}}

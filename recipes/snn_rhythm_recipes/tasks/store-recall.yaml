@@ -11,6 +11,7 @@ paper:
   optim: {lr: 0.05, schedule: step, factor: 0.8, every: 4}
 
 tuned:
+  extends: paper
   epochs: 40
   stop_at: null
   rhythm: {rule: sample, period: [10, 50], duty: [0.1, 0.3], phase: 1.0}

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import snn_rhythm as sr
 from snn_rhythm_recipes import models
-from snn_rhythm_recipes.config import Section
+from snn_rhythm_recipes.config import Config, Section
 from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.task import Scores, Task
 
@@ -34,6 +34,13 @@ class StoreRecall(Task):
         command_probability: Annotated[float, Field(ge=0.02, le=0.6)] = 1 / 7
         sequences: PositiveInt = 1280
         """Fresh ones per epoch."""
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        super().check_settings(config)
+        config.refuse("data_dir", "store-recall reads no files")
+        for key in ("model.pooling", "optim.label_smoothing"):
+            config.refuse(key, "store-recall has a loss of its own")
 
     def load(self, folder: Path) -> dict[str, Split]:
         sizes = {"train": self.options.sequences, "validation": 256, "test": 1024}

@@ -17,6 +17,7 @@ paper:
       rhythm: {period: [10, 50], duty: [0.75, 0.95], phase: 0.5}
 
 tuned:
+  extends: paper
   epochs: 60
   batch_size: 32
   model: {pooling: mean}

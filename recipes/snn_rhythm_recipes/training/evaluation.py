@@ -1,5 +1,6 @@
 """Loading a run's network, and scoring networks on a split."""
 
+import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -9,45 +10,74 @@ from torch import nn
 
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.files import MissingDataError
-from snn_rhythm_recipes.data.splits import Split, loader
+from snn_rhythm_recipes.data.splits import Split, fingerprints, loader
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.task import Task, task_class
-from snn_rhythm_recipes.training.run_folder import RunFolder
+from snn_rhythm_recipes.task import Supplied, Task, task_class
+from snn_rhythm_recipes.training.run_folder import RunFolder, load_weights
+from snn_rhythm_recipes.user_code import adopt
 
 
-def load(run: str | Path) -> nn.Module:
-    """The best network of a run, on the CPU and in evaluation mode. It needs no data."""
-    folder = RunFolder(Path(run))
+def load(run: str | Path, *, code: Any = None) -> nn.Module:
+    """The best network of a run, on the CPU and in evaluation mode. It needs no data.
+
+    A run of your own module or task needs its `code`: the class, or `"file.py:Class"`.
+    """
+    return open_model(RunFolder(Path(run)), code)[1]
+
+
+def evaluate(run: str | Path, *, data: Any = None, device: str = "auto", code: Any = None) -> dict[str, Any]:
+    """The scores of a run's best network.
+
+    `data` is the dataset's folder, if it has moved, or the datasets that `train` was given. `code` is as for `load`.
+    """
+    task, splits = open_run(Path(run), data, code)
+    model = load(run, code=code).to(pick_device(device))
+    return scores_of(
+        task, {name: score(task, model, splits[name]) for name in ("validation", "test") if name in splits}
+    )
+
+
+def reopen(folder: RunFolder, data: Any, code: Any) -> tuple[Config, Supplied]:
+    """A run's config, with the user's `data` and `code`."""
+    is_folder = isinstance(data, str | Path)
+    supplied = adopt(code, folder.task_name(), None if is_folder else data)
     config = folder.read_config()
+    if supplied.module is not None and config.model.family != "module":
+        raise RecipeError(f"{folder.path} holds a {config.model.family} network, so your module would have no effect")
+    if is_folder:
+        config.data_dir = Path(data).expanduser().resolve()
+    return config, supplied
+
+
+def open_model(folder: RunFolder, code: Any = None) -> tuple[Task, nn.Module]:
+    """A run's task, without its data, and its best network."""
+    task = _task(*reopen(folder, None, code), folder)
+    task.labels, weights = folder.read_labels(), folder.best_weights()
     with torch.random.fork_rng([]):
-        model = task_class(config.task)(config).build_model()
-    model.load_state_dict(folder.best_weights())
-    return model.eval()
+        model = task.build_model()
+    load_weights(model, weights)
+    return task, model.eval()
 
 
-def evaluate(run: str | Path, *, data: Path | None = None, device: str = "auto") -> dict[str, Any]:
-    """The scores of a run's best network. `data` is the dataset's folder, if it has moved."""
-    task, splits = open_run(Path(run), data)
-    model = load(run).to(pick_device(device))
-    return scores_of(task, {name: score(task, model, splits[name]) for name in ("validation", "test")})
-
-
-def open_run(run: Path, data: Path | None) -> tuple[Task, dict[str, Split]]:
-    """A run's task and data."""
+def open_run(run: Path, data: Any, code: Any = None) -> tuple[Task, dict[str, Split]]:
+    """A run's task and data. Other data with the same classes is allowed, and pointed out."""
     folder = RunFolder(run)
-    config = folder.read_config()
-    task, splits = open_task(config if data is None else config.model_copy(update={"data_dir": data}))
-    folder.check_labels(task.labels)
+    config, supplied = reopen(folder, data, code)
+    task, splits = open_task(config, supplied=supplied, run=folder)
+    if problem := folder.other_inputs(task, fingerprints(splits)):
+        print(f"warning: {problem}", file=sys.stderr)
     return task, splits
 
 
-def open_task(config: Config, download: bool = False) -> tuple[Task, dict[str, Split]]:
-    """A task and its data. Fills in `config.model.outputs`."""
-    task = task_class(config.task)(config)
-    if task.layout and config.data_dir is None:
+def open_task(
+    config: Config, download: bool = False, supplied: Supplied | None = None, run: RunFolder | None = None
+) -> tuple[Task, dict[str, Split]]:
+    """A task and its data, read as the `run` read it, if there is one. Fills in `config.model.outputs`."""
+    task = _task(config, supplied or Supplied(), run)
+    if task.layout and config.data_dir is None and task.supplied.datasets is None:
         raise RecipeError(f"{config.task} needs --data DIR. {task.layout}")
     folder = config.data_dir or Path()
-    if download and task.layout:
+    if download:
         task.download(folder)
     try:
         splits = task.load(folder)
@@ -56,8 +86,20 @@ def open_task(config: Config, download: bool = False) -> tuple[Task, dict[str, S
     for name, split in splits.items():
         if not len(split):
             raise RecipeError(f"the {name} split of {folder} is empty. {task.layout}")
+    if len(task.labels) == 1:
+        raise RecipeError(f"{folder} has only the class {task.labels[0]!r}, and at least two are needed. {task.layout}")
+    if run and run.labels_file.exists() and run.read_labels() != task.labels:
+        raise RecipeError(f"the data's classes differ from those in {run.labels_file}")
+    if config.model.outputs != (len(task.labels) or None):
+        config.refuse("model.outputs", "the number of classes comes from the data")
     config.model.outputs = len(task.labels) or None
     return task, splits
+
+
+def _task(config: Config, supplied: Supplied, run: RunFolder | None) -> Task:
+    task = task_class(config.task)(config)
+    task.supplied, task.facts = supplied, run.read_record().get("facts", {}) if run else {}
+    return task
 
 
 def pick_device(name: str) -> torch.device:

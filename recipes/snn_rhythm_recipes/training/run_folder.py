@@ -1,6 +1,7 @@
 """A run's folder. Every file is replaced in one step, so a run can be killed at any moment."""
 
 import csv
+import io
 import json
 import os
 import pickle
@@ -11,22 +12,49 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
-from torch import Tensor
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
 
 from snn_rhythm_recipes.config import Config
+from snn_rhythm_recipes.data.files import reading
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.settings import read_yaml, validated
-
-FORMAT = 1
+from snn_rhythm_recipes.schemas import FORMAT, checked, leaves, upgraded
+from snn_rhythm_recipes.task import Task
+from snn_rhythm_recipes.yaml_text import as_yaml, read_yaml
 
 # A run may be carried on with other values of these.
-_CIRCUMSTANCES: Any = {"data_dir": True, "device": True, "workers": True, "model": {"outputs"}}
+_CIRCUMSTANCES = ("data_dir", "device", "engine", "workers", "model.outputs")
 
 
-def identity_of(config: Config) -> dict[str, Any]:
-    """The settings that make a run what it is."""
-    return config.model_dump(mode="json", exclude=_CIRCUMSTANCES)
+def differences(stored: Config, wanted: Config) -> dict[str, tuple[Any, Any]]:
+    """Both values of each setting that would make them different runs."""
+    a, b = (leaves(config.model_dump(mode="json")) for config in (stored, wanted))
+    return {key: (a.get(key), b.get(key)) for key in a | b if a.get(key) != b.get(key) and key not in _CIRCUMSTANCES}
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep other processes out of it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise RecipeError(f"another process is training in {folder}") from None
+    except OSError as error:
+        raise RecipeError(f"cannot write to {folder}: {error.strerror}") from error
+    with lock:
+        yield
+
+
+def require_outside_runs(folder: Path) -> None:
+    """Refuse a folder for several runs that is itself a run, or lies in one."""
+    for path in (folder.resolve(), *folder.resolve().parents):
+        if RunFolder(path).config_file.is_file() and RunFolder(path).last_checkpoint.parent.is_dir():
+            raise RecipeError(f"{path} holds a run, and nothing is written into it. Choose another --out.")
+
+
+def holds_files(folder: Path) -> bool:
+    return folder.is_file() or any(not file.name.startswith(".") for file in folder.glob("*"))
 
 
 @contextmanager
@@ -38,13 +66,31 @@ def replacing(path: Path) -> Iterator[Path]:
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise RecipeError(f"cannot write {path}: {error.strerror}. What was saved before is intact.") from error
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        path.parent.mkdir(exist_ok=True)
+        draft.write_bytes(content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    with reading(path):
+        return json.loads(path.read_bytes())
+
+
+def write_tensors(path: Path, content: Any) -> None:
+    buffer = io.BytesIO()  # Writing for itself, PyTorch does not say that the disk is full.
+    torch.save(content, buffer)
+    write_bytes(path, buffer.getvalue())
 
 
 def read_tensors(path: Path) -> Any:
@@ -55,6 +101,13 @@ def read_tensors(path: Path) -> Any:
         raise RecipeError(f"{path} is damaged, or holds more than tensors and plain values") from error
 
 
+def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise RecipeError(f"the run's weights do not fit this network. {error}") from error
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -62,6 +115,20 @@ class RunFolder:
     @property
     def config_file(self) -> Path:
         return self.path / "config.yaml"
+
+    @property
+    def record_file(self) -> Path:
+        """What the run was begun with: its settings, its data's fingerprints and the task's facts."""
+        return self.path / "run.json"
+
+    @property
+    def labels_file(self) -> Path:
+        return self.path / "labels.json"
+
+    @property
+    def module_file(self) -> Path:
+        """A copy of the user's model, which is run only if the user names it."""
+        return self.path / "model.py"
 
     @property
     def result_file(self) -> Path:
@@ -79,41 +146,67 @@ class RunFolder:
     def is_finished(self) -> bool:
         return self.result_file.exists()
 
-    def obstacle_to(self, config: Config) -> str | None:
+    def obstacle_to(self, config: Config, extending: bool = False) -> str | None:
         """Why `config` can be neither started nor resumed here, or None."""
         if not self.config_file.exists():
-            foreign = self.path.is_file() or any(not file.name.startswith(".") for file in self.path.glob("*"))
-            return "exists and is not a run" if foreign else None
-        if differing := self.differences_from(config):
+            return "exists and is not a run" if holds_files(self.path) else None
+        differing = list(differences(self.read_config(), config))
+        if differing == ["epochs"] and not extending:
+            return f"holds a run that differs in epochs (`resume {self.path} --epochs N` extends it)"
+        if set(differing) - {"epochs"}:
             return f"holds a run that differs in {', '.join(differing)}"
-        return "holds a finished run" if self.is_finished else None
+        return "holds a finished run" if self.is_finished and not extending else None
 
-    def differences_from(self, config: Config) -> list[str]:
-        """The top-level settings in which the stored run differs."""
-        stored, wanted = (identity_of(each) for each in (self.read_config(), config))
-        return [key for key in wanted if stored[key] != wanted[key]]
+    def other_inputs(self, task: Task, fingerprints: dict[str, str]) -> str | None:
+        """How the task's data or code is not what the run was begun with, or None. Format 1 kept only the classes."""
+        if self.labels_file.exists() and self.read_labels() != task.labels:
+            return f"the data's classes differ from those in {self.labels_file}"
+        stored = self.read_record().get("data", fingerprints)
+        if changed := [name for name in stored | fingerprints if stored.get(name) != fingerprints.get(name)]:
+            return f"the data differs from what {self.path} was begun with, in: {', '.join(changed)}"
+        source = task.supplied.module_file
+        if source and self.module_file.exists() and source.read_bytes() != self.module_file.read_bytes():
+            return f"{source} differs from the code that the run was begun with, which is in {self.module_file}"
+        return None
 
-    def write_config(self, config: Config) -> None:
-        with replacing(self.config_file) as draft:
-            settings = {"format": FORMAT} | config.model_dump(mode="json")
-            draft.write_text(yaml.safe_dump(settings, sort_keys=False, default_flow_style=None), encoding="utf-8")
+    def begin(self, task: Task, fingerprints: dict[str, str]) -> None:
+        """Write what describes the run, and take back the marks of a finished one."""
+        self.result_file.unlink(missing_ok=True)
+        self.best_weights_file.unlink(missing_ok=True)  # The last checkpoint holds them too.
+        settings = task.config.model_dump(mode="json")
+        write_bytes(self.config_file, as_yaml({"format": FORMAT} | settings).encode())
+        write_json(
+            self.record_file, {"format": FORMAT, "settings": settings, "data": fingerprints, "facts": task.facts}
+        )
+        if task.labels:
+            write_json(self.labels_file, task.labels)
+        if task.supplied.module_file:
+            write_bytes(self.module_file, task.supplied.module_file.read_bytes())
+
+    def task_name(self) -> str:
+        return str(self._settings().get("task"))
 
     def read_config(self) -> Config:
-        if not self.config_file.is_file():
-            raise RecipeError(f"{self.path} is not a run: it has no config.yaml")
-        settings = read_yaml(self.config_file)
-        if (version := settings.pop("format", None)) != FORMAT:
-            raise RecipeError(f"{self.path} has format {version}, and this release reads format {FORMAT}")
-        return validated(Config, settings)
+        """Refuses one that was edited since the run began, in more than its epochs and circumstances."""
+        settings = self._settings()
+        config = checked(upgraded(settings, settings.pop("format", None), self.path))
+        if record := self.read_record():
+            edits = differences(checked(upgraded(record["settings"], record["format"], self.path)), config)
+            if told := [f"{key} was {old} and is now {new}" for key, (old, new) in edits.items() if key != "epochs"]:
+                raise RecipeError(
+                    f"{self.config_file} was edited after the run began: {'; '.join(told)}. "
+                    "Put it back, or start a new run with a copy of it as --config."
+                )
+        return config
+
+    def read_record(self) -> dict[str, Any]:
+        return read_json(self.record_file) if self.record_file.exists() else {}
+
+    def read_labels(self) -> list[str]:
+        return read_json(self.labels_file) if self.labels_file.exists() else []
 
     def read_result(self) -> dict[str, Any]:
-        return json.loads(self.result_file.read_bytes())
-
-    def check_labels(self, labels: list[str]) -> None:
-        """Refuse data whose classes are not those that the run was begun with."""
-        path = self.path / "labels.json"
-        if path.exists() and json.loads(path.read_bytes()) != labels:
-            raise RecipeError(f"the data's classes differ from those in {path}")
+        return read_json(self.result_file)
 
     def write_history(self, history: list[dict[str, float]]) -> None:
         with replacing(self.path / "metrics.csv") as draft, draft.open("w", newline="", encoding="utf-8") as file:
@@ -128,3 +221,8 @@ class RunFolder:
         if not self.last_checkpoint.exists():
             raise RecipeError(f"{self.path} has no checkpoint yet")
         return read_tensors(self.last_checkpoint)["best_weights"]
+
+    def _settings(self) -> dict[str, Any]:
+        if not self.config_file.is_file():
+            raise RecipeError(f"{self.path} is not a run: it has no config.yaml")
+        return read_yaml(self.config_file)

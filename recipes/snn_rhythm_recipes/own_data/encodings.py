@@ -1,0 +1,245 @@
+"""From a recording to a network's input. An encoding is plain data, and is kept in the run's folder."""
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import librosa
+import numpy as np
+from pydantic import PositiveInt
+
+from snn_rhythm_recipes.config import Section
+from snn_rhythm_recipes.data import audio, events
+from snn_rhythm_recipes.data.files import reading
+from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.own_data.layout import require_small
+from snn_rhythm_recipes.own_data.samples import AUDIO_ENDINGS, EVENT_ENDINGS, Source
+from snn_rhythm_recipes.progress import progress
+
+Kind = Literal["audio", "events", "arrays"]
+
+_BANDS, _LARGEST_SIDE = 40, 40
+_STEP_US, _FEWEST_STEPS, _MOST_STEPS = 10_000, 30, 100
+_STRAY_EVENTS = 0.05
+
+
+class Encoding(Section):
+    kind: Kind
+    max_steps: PositiveInt
+    mean: tuple[float, ...] = ()
+    deviation: tuple[float, ...] = ()
+    """Of the training set, for each feature or channel. Empty where the input is left as it is."""
+
+    is_cached: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one step."""
+        raise NotImplementedError
+
+    def read(self, source: Source) -> np.ndarray:
+        """float32 [T, *shape], not yet standardised."""
+        raise NotImplementedError
+
+    def augmented(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A random variation of a standardised training sample, which it may overwrite."""
+        return x
+
+    def standardised(self, x: np.ndarray) -> np.ndarray:
+        if not self.mean:
+            return x
+        mean, deviation = np.array([self.mean, self.deviation], np.float32).reshape(2, -1, *[1] * (x.ndim - 2))
+        return (x - mean) / deviation
+
+    def __call__(self, path: str | Path) -> np.ndarray:
+        """A file as the network's input, float32 [T, *shape]."""
+        require_small(Path(path))
+        return self.standardised(self.read(Path(path)))
+
+    def _require_steps(self, source: Source, steps: int) -> None:
+        if steps > self.max_steps:
+            raise RecipeError(f"{source} makes {steps} steps, and data.max_steps is {self.max_steps}")
+
+
+class AudioEncoding(Encoding):
+    """Mono at 16 kHz, peak-normalised: every 10 ms, 40 log-mel bands and two orders of deltas."""
+
+    kind: Kind = "audio"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (3 * _BANDS,)
+
+    def __str__(self) -> str:
+        return f"audio at 16 kHz, as {_BANDS} log-mel bands and their deltas every 10 ms"
+
+    def read(self, source: Source) -> np.ndarray:
+        if not isinstance(source, Path):
+            raise RecipeError("data.kind=audio is for files; a dataset gives events, or arrays of [steps, features]")
+        with audio.opened(source) as file:
+            self._require_steps(source, 100 * file.frames // file.samplerate + 1)
+        power = audio.mel_power(audio.peak_normalised(audio.read_audio(source)), "hann", 480, audio.RATE / 2)
+        bands = np.log(power / max(power.max(), 1e-20) + 1e-6)
+        deltas = (librosa.feature.delta(bands, order=order, mode="nearest") for order in (1, 2))
+        return np.ascontiguousarray(np.concatenate([bands, *deltas]).T, np.float32)
+
+    def augmented(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Up to 15% faster or slower, and with a tenth of the steps and of the bands hidden, at most."""
+        steps = max(1, round(len(x) * rng.uniform(0.85, 1.15)))
+        x = x[np.linspace(0, len(x) - 1, steps).round().astype(int)].reshape(steps, 3, _BANDS)
+        for view in (x, x.T):
+            width = rng.integers(len(view) // 10 + 1)
+            view[rng.integers(len(view) - width + 1) :][:width] = 0
+        return x.reshape(steps, -1)
+
+
+class EventEncoding(Encoding):
+    """log(1 + count) for each polarity and block of pixels, in steps from the first event."""
+
+    kind: Kind = "events"
+    sensor: tuple[PositiveInt, PositiveInt]
+    """Height and width."""
+    pool: PositiveInt
+    step_us: PositiveInt
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (2, -(-self.sensor[0] // self.pool), -(-self.sensor[1] // self.pool))
+
+    def __str__(self) -> str:
+        frames, (height, width) = " × ".join(map(str, self.shape)), self.sensor
+        return f"events of a {width} × {height} sensor, as frames of {frames} every {self.step_us / 1000:g} ms"
+
+    def read(self, source: Source) -> np.ndarray:
+        found = _events(source)
+        # The sensor's size is known only from the events seen so far, which may have missed its edge.
+        if (inside := found.within(self.sensor)).mean() < 1 - _STRAY_EVENTS:
+            raise RecipeError(f"{source} is from a larger sensor than {self.sensor[1]} × {self.sensor[0]}")
+        frame = (found.t[inside] - found.t.min()) // self.step_us
+        self._require_steps(source, steps := int(frame.max()) + 1)
+        kept = events.Events(*(column[inside] for column in found))
+        return np.log1p(events.pooled_frames(kept, frame, steps, self.pool, False, self.sensor))
+
+    def augmented(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Moved by up to a sixteenth of each side."""
+        if not has_frames(self.shape):
+            return x
+        down, right = (int(rng.integers(-(side // 16), side // 16 + 1)) for side in x.shape[2:])
+        moved, (height, width) = np.zeros_like(x), x.shape[2:]
+        moved[..., max(down, 0) : height + down, max(right, 0) : width + right] = x[
+            ..., max(-down, 0) : height - down, max(-right, 0) : width - right
+        ]
+        return moved
+
+
+class ArrayEncoding(Encoding):
+    """[steps, ...] as it is stored. A single axis is the steps of one feature."""
+
+    kind: Kind = "arrays"
+    features: tuple[PositiveInt, ...]
+
+    is_cached = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.features
+
+    def __str__(self) -> str:
+        return f"arrays of [steps, {', '.join(map(str, self.features))}]"
+
+    def read(self, source: Source) -> np.ndarray:
+        x = _steps(source)
+        if x.shape[1:] != self.features:
+            raise RecipeError(f"{source} has the shape {list(x.shape)}, where the others are {self}, time first")
+        self._require_steps(source, len(x))
+        with np.errstate(over="ignore"):
+            x = np.array(x, np.float32)
+        if not np.isfinite(x).all():
+            raise RecipeError(f"{source} holds NaN or infinite values")
+        return x
+
+
+def has_frames(shape: tuple[int, ...]) -> bool:
+    """Whether steps of this shape are images, [C, H, W], that convolutions suit."""
+    return len(shape) == 3 and min(shape[1:]) >= 8
+
+
+def restored(stored: dict[str, Any]) -> Encoding:
+    classes: dict[Any, type[Encoding]] = {"audio": AudioEncoding, "events": EventEncoding, "arrays": ArrayEncoding}
+    return classes[stored["kind"]].model_validate(stored)
+
+
+def choose(sources: Sequence[Source], kind: Kind | None, step_ms: float | None, max_steps: int) -> Encoding:
+    """The encoding that suits the sources, without its statistics."""
+    kind = kind or _kind_of(sources)
+    if kind == "audio":
+        return AudioEncoding(max_steps=max_steps)
+    if kind == "arrays":
+        return ArrayEncoding(max_steps=max_steps, features=_steps(sources[0]).shape[1:])
+    recordings = map(_events, progress(sources, "measuring"))
+    extents = np.array([(found.y.max() + 1, found.x.max() + 1, np.ptp(found.t) + 1) for found in recordings])
+    sensor, duration = (int(extents[:, 0].max()), int(extents[:, 1].max())), np.median(extents[:, 2])
+    step = np.clip(_STEP_US, duration / _MOST_STEPS, duration / _FEWEST_STEPS) if step_ms is None else 1000 * step_ms
+    step = max(1, round(step if step_ms else float(f"{step:.2g}")))
+    pool = math.ceil(max(sensor) / _LARGEST_SIDE) if min(sensor) > 1 else 1
+    return EventEncoding(max_steps=max_steps, sensor=sensor, pool=pool, step_us=step)
+
+
+def _kind_of(sources: Sequence[Source]) -> Kind:
+    examples: dict[str, Source] = {}
+    for source in sources:
+        ending = source.suffix.lower() if isinstance(source, Path) else ""
+        kind = "audio" if ending in AUDIO_ENDINGS else "events" if ending in EVENT_ENDINGS else "arrays"
+        examples.setdefault(kind, source)
+    if examples.keys() == {"audio"}:
+        return "audio"
+    if "audio" not in examples:
+        arrays = (
+            _array(source) for source in sources if not isinstance(source, Path) or source.suffix.lower() == ".npy"
+        )
+        # The majority decides, so that a damaged one among them is named, not trained on as an array.
+        tables = [_is_event_table(array) for array in islice(arrays, 100)]
+        if sum(tables) >= len(tables) / 2:
+            return "events"
+    if len(examples) > 1:
+        raise RecipeError("{} and {} are different kinds of recording".format(*examples.values()))
+    return "arrays"
+
+
+def _is_event_table(array: np.ndarray) -> bool:
+    """Whether it has named fields, or is rows of whole x and y, a polarity, and a time that rises."""
+    if array.dtype.names:
+        return True
+    if array.shape[1:] != (4,) or len(array) < 2 or array.dtype.kind not in "iuf":
+        return False
+    place, polarity, t = array[:, :2], array[:, 2], array[:, 3].astype(np.float64)
+    is_place = (place >= 0).all() and (place == np.rint(place)).all() and place.max() > 1
+    return bool(is_place and np.isin(polarity, (-1, 0, 1)).all() and (np.diff(t) >= 0).all() and t[-1] > t[0])
+
+
+def _array(source: Source) -> np.ndarray:
+    if not isinstance(source, Path):
+        return source.pair()[0]
+    if source.suffix.lower() != ".npy":
+        raise RecipeError(f"{source} is not a .npy array, as the other recordings are")
+    with reading(source), source.open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _steps(source: Source) -> np.ndarray:
+    x = _array(source)
+    if x.dtype.kind not in "biuf" or not x.ndim or not x.size:
+        raise RecipeError(
+            f"{source} must be an array of real numbers, [steps, features], got {x.dtype} {list(x.shape)}"
+        )
+    return x[:, None] if x.ndim == 1 else x
+
+
+def _events(source: Source) -> events.Events:
+    with reading(source):
+        found = events.read_events(source) if isinstance(source, Path) else events.events_from(source.pair()[0])
+    if not len(found.t):
+        raise RecipeError(f"{source} holds no events")
+    return found

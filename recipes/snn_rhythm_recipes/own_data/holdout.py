@@ -1,0 +1,110 @@
+"""Classes and splits, such that no group and no recording lies in two splits."""
+
+from collections import Counter, defaultdict
+
+import networkx as nx
+import numpy as np
+
+from snn_rhythm_recipes.data.files import folded
+from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.own_data.samples import SPLITS, Listing, Sample
+
+
+def settle_classes(listing: Listing, match_case: bool) -> list[str]:
+    """The classes in order. Unless `match_case`, labels that differ only in it take the commonest spelling."""
+    if listing.classes is not None:
+        return listing.classes
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for label, _ in Counter(sample.label for sample in listing.samples).most_common():
+        spellings[label if match_case else folded(label)].append(label)
+    for alike in (each for each in spellings.values() if len(each) > 1):
+        listing.notes.append(f"{' and '.join(map(repr, alike))} are one class; data.match_case=true parts them")
+    names = {label: alike[0] for alike in spellings.values() for label in alike}
+    for sample in listing.samples:
+        sample.label = names[sample.label]
+    # Whole numbers by value, so that the tenth output of a user's module is class 10.
+    return sorted(set(names.values()), key=lambda name: (len(name) if name.isdecimal() else np.inf, folded(name), name))
+
+
+def divide(listing: Listing, validation: float, test: float) -> dict[str, list[Sample]]:
+    """The user's splits, with about these shares of each class held out for those that are missing.
+
+    A test set is made only where the user made no split. The choice is the same for every seed.
+    """
+    samples, given = listing.samples, {sample.split for sample in listing.samples}
+    units = _units(samples)
+    for unit in units:
+        _require_one_split(unit)
+    parts = {name: [sample for sample in samples if (sample.split or "train") == name] for name in SPLITS}
+    pool = [unit for unit in units if (unit[0].split or "train") == "train"]
+    order = np.random.default_rng(0).permutation(len(pool))
+    pool = [pool[index] for index in order]
+    counts = Counter(sample.label for sample in parts["train"])
+    for name, share in (("validation", validation), ("test", test if given <= {None, "train"} else 0)):
+        if not parts[name] and share:
+            held, pool = _held_out(pool, {label: max(1, share * count) for label, count in counts.items()})
+            parts[name] = [sample for unit in held for sample in unit]
+    parts["train"] = [sample for unit in pool for sample in unit]
+
+    if untrained := sorted({sample.label for sample in samples} - counts.keys()):
+        raise RecipeError(f"the class {untrained[0]!r} has no training sample")
+    if not parts["validation"]:
+        raise RecipeError(
+            "there is too little to validate on: a class needs at least two different recordings, in different groups"
+        )
+    if unseen := sorted(counts.keys() - {sample.label for sample in parts["validation"]}):
+        listing.notes.append(f"{len(unseen)} classes have no validation sample, such as {unseen[0]!r}")
+    return {name: part for name, part in parts.items() if part}
+
+
+def _units(samples: list[Sample]) -> list[list[Sample]]:
+    """Sets that must stay together: a group's samples, and a recording's copies.
+
+    A content that stands under several labels, such as digital silence, gives none of them away.
+    """
+    labels: dict[str, set[str]] = defaultdict(set)
+    for sample in samples:
+        labels[sample.digest].add(sample.label)
+    sets, first = nx.utils.UnionFind(range(len(samples))), {}  # type: ignore[var-annotated]
+    for index, sample in enumerate(samples):
+        for tie in (("group", sample.group), ("copy", len(labels[sample.digest]) == 1 and sample.digest)):
+            if tie[1]:
+                sets.union(first.setdefault(tie, index), index)
+    return [[samples[index] for index in unit] for unit in sorted(map(sorted, sets.to_sets()))]
+
+
+def _require_one_split(unit: list[Sample]) -> None:
+    if len({sample.split for sample in unit}) == 1:
+        return
+    first: dict[tuple[str, str | None], Sample] = {}
+    for sample in unit:
+        for kind, tie in (("group", sample.group), ("copy", sample.digest)):
+            if tie and (other := first.setdefault((kind, tie), sample)).split != sample.split:
+                what = f"the group {tie!r}" if kind == "group" else "the same recording"
+                places = (f"the {each.split} set ({each.source})" for each in (other, sample))
+                raise RecipeError(f"{what} is in both {' and '.join(places)}")
+
+
+def _held_out(pool: list[list[Sample]], wanted: dict[str, float]) -> tuple[list[list[Sample]], list[list[Sample]]]:
+    """Units that bring each class nearer to its `wanted` count, and the rest, in which every class remains."""
+    left, missing = Counter(sample.label for unit in pool for sample in unit), dict(wanted)
+    sizes = [Counter(sample.label for sample in unit) for unit in pool]
+    taken: set[int] = set()
+
+    def can_spare(size: Counter) -> bool:
+        return all(left[label] > count for label, count in size.items())
+
+    def take(index: int) -> None:
+        taken.add(index)
+        for label, count in sizes[index].items():
+            left[label] -= count
+            missing[label] -= count
+
+    for index, size in enumerate(sizes):
+        if can_spare(size) and sum(abs(missing[c] - n) - abs(missing[c]) for c, n in size.items()) < 0:
+            take(index)
+    # Where groups are larger than the share, each class that is still absent gets its smallest.
+    for index in sorted(set(range(len(pool))) - taken, key=lambda index: (len(pool[index]), index)):
+        if can_spare(sizes[index]) and any(missing[label] == wanted[label] for label in sizes[index]):
+            take(index)
+    return [pool[index] for index in sorted(taken)], [unit for index, unit in enumerate(pool) if index not in taken]

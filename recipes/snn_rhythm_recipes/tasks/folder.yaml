@@ -1,0 +1,13 @@
+tuned:
+  epochs: 30
+  batch_size: 16
+  model:
+    family: ffsnn
+    widths: [128, 128]
+    dropout: 0.1
+    surrogate: {shape: triangular, width: 2.0}
+    leaky: {threshold: 1.0}
+    adaptive: {threshold: 0.1, tau_mem: [10, 2]}
+    dendritic: {branches: 2, threshold: 0.3}
+  rhythm: {rule: auto}
+  optim: {optimizer: adamw, lr: 0.005, weight_decay: 0.01, label_smoothing: 0.05, schedule: one-cycle, clip_norm: 1.0}
