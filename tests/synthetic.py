@@ -112,8 +112,52 @@ def ndns(folder):
             write_audio(folder / part / f"noisy/book_{9 - number}_snr5_fileid_{number}.wav", speech + hiss(0.5))
 
 
+def folder(place, takes=8):
+    """Three classes of tones, each at its own pitch, in clips of unequal length."""
+    for index, name in enumerate(["yes", "no", "stop"]):
+        for take in range(takes):
+            write_audio(place / name / f"take{take}.wav", tone(300 * 2**index + 3 * take, 0.15 + take / 100))
+
+
+def moving_dot(label, seed, side=20, count=300):
+    """Events as tonic gives them: a dot in the upper or the lower half, for 30 to 40 ms."""
+    rng = np.random.default_rng([label, seed])
+    events = np.zeros(count, [("x", np.int16), ("y", np.int16), ("p", bool), ("t", np.int64)])
+    events["t"] = np.sort(rng.integers(rng.integers(30_000, 40_000), size=count))
+    events["x"], events["p"] = np.arange(count) * side // count, rng.integers(2, size=count)
+    events["y"] = rng.integers(side // 2, size=count) + label * (side // 2)
+    return events
+
+
+def write_events(path, events):
+    """By the ending: N-MNIST's bytes, AEDAT, or tonic's rows in milliseconds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    x, y, p, t = (events[name].astype(np.int64) for name in "xypt")
+    if path.suffix == ".bin":
+        np.stack([x, y, p << 7 | t >> 16, t >> 8 & 255, t & 255], axis=1).astype(np.uint8).tofile(path)
+    elif path.suffix == ".aedat":
+        aedat(path, t + 5_000_000, p, y, x)
+    else:
+        np.save(path, np.stack([x, y, p, t / 1000], axis=1))
+    return path
+
+
+def pulses(label, seed, features=3):
+    """[6 to 15 steps, features] of noise, in which the feature `label` stands out."""
+    rng = np.random.default_rng([label, seed])
+    return rng.normal(size=(rng.integers(6, 16), features)) + 3 * np.eye(features)[label]
+
+
+def arrays(place, takes=10):
+    for label, name in enumerate(["a", "b"]):
+        (place / name).mkdir(parents=True)
+        for take in range(takes):
+            np.save(place / name / f"{take}.npy", pulses(label, take))
+    return place
+
+
 MAKERS = {
-    **{maker.__name__.replace("_", "-"): maker for maker in (shd, ecg, ptb, dvs_gesture, gsc, voxceleb1, ndns)},
+    **{maker.__name__.replace("_", "-"): maker for maker in (shd, ecg, ptb, dvs_gesture, gsc, voxceleb1, ndns, folder)},
     "smnist": mnist,
     "psmnist": mnist,
     "store-recall": lambda folder: None,

@@ -34,6 +34,12 @@ def cli(monkeypatch, capsys):
 
 
 @pytest.fixture
+def ecg(dataset):
+    """The words of a very small run."""
+    return ["train", "ecg", "--data", dataset("ecg"), "model.widths=[6]", "batch_size=4", "limit_batches=2"]
+
+
+@pytest.fixture
 def dataset(tmp_path):
     def make(task):
         folder = tmp_path / "data"

@@ -27,6 +27,23 @@ def test_any_format_reads_as_the_same_sound(name, rate, channels, subtype):
     np.testing.assert_allclose(read_audio(path, 8000)[200:-200], tone(440)[4200:11_800], atol=1e-3)
 
 
+@pytest.mark.parametrize("subtype", ["GSM610", "G721_32", "ULAW", "IMA_ADPCM"])
+def test_telephone_audio_is_read_at_any_position(subtype):
+    path = write_audio(Path("a.wav"), tone(440, rate=8000), 8000, subtype=subtype)
+    whole = read_audio(path)
+    assert np.corrcoef(whole[:16_000], tone(440))[0, 1] > 0.98
+    np.testing.assert_allclose(read_audio(path, 8000, 1)[200:-200], whole[-7800:-200], atol=1e-3)
+
+
+@pytest.mark.parametrize("ending", ["wav", "flac", "aiff", "au", "ogg", "mp3"])
+def test_a_file_of_any_format_that_was_cut_off_is_named(ending):
+    path = write_audio(Path(f"a.{ending}"), hiss(3))
+    assert len(read_audio(path)) == 48_000
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    with pytest.raises(RecipeError, match="truncated"):
+        read_audio(path)
+
+
 @pytest.mark.parametrize("audio", [np.zeros(16_000), np.full(1, 0.5), np.full(30, 0.5)], ids=["silence", "one", "few"])
 def test_silence_and_scraps_give_finite_features(audio):
     path = write_audio(Path("a.wav"), audio, 44_100)
@@ -130,7 +147,12 @@ def test_denoising_files(cli, dataset):
         cli("denoise", run, "noisy.wav", "noisy.wav")
     with pytest.raises(SystemExit, match=r"nan\.wav holds NaN"):
         cli("denoise", run, write_audio(Path("nan.wav"), np.array([np.nan]), subtype="FLOAT"), "never.wav")
+    Path("cut.wav").write_bytes(Path("noisy.wav").read_bytes()[:20_000])
+    with pytest.raises(SystemExit, match=r"cut\.wav is truncated"):
+        cli("denoise", run, "cut.wav", "never.wav")
     assert not list(Path().glob("*never*"))
+    cli("denoise", run, write_audio(Path("phone.WAV"), tone(400, rate=8000), 8000, subtype="GSM610"), "phone-clean.WAV")
+    assert soundfile.info("phone-clean.WAV").frames == soundfile.info("phone.WAV").frames
 
 
 def test_dnsmos_prefers_the_clean_recording(shared):

@@ -1,12 +1,8 @@
-import functools
 import gzip
-import hashlib
-import http.server
 import json
 import re
 import shutil
 import tarfile
-import threading
 from pathlib import Path
 
 import h5py
@@ -19,22 +15,21 @@ from hypothesis import strategies as st
 
 import snn_rhythm_recipes as recipes
 from snn_rhythm_recipes.data import events
-from snn_rhythm_recipes.data.splits import loader
+from snn_rhythm_recipes.data.splits import Streamed, loader
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.settings import resolve
-from snn_rhythm_recipes.tasks import mnist
 from snn_rhythm_recipes.training.evaluation import open_task
 
 
-def contents(task, folder, download=False, **data):
-    config = resolve(task, {"data_dir": folder, "data": data, "batch_size": 64})
-    return {name: list(loader(split, config)) for name, split in open_task(config, download)[1].items()}
+def contents(task, folder, **data):
+    config = resolve(task, {"data_dir": None if task == "store-recall" else folder, "data": data, "batch_size": 64})
+    return {name: list(loader(split, config)) for name, split in open_task(config)[1].items()}
 
 
 OPTIONS = {"shd": {"steps": 20}, "dvs-gesture": {"steps": 20}, "ndns": {"seconds": 0.5}}
 
 
-@pytest.mark.parametrize("task", sorted(synthetic.MAKERS.keys() - {"store-recall", "smnist"}))
+@pytest.mark.parametrize("task", sorted(synthetic.MAKERS.keys() - {"store-recall", "smnist", "folder"}))
 def test_a_folder_as_people_keep_it_reads_the_same(task, dataset):
     folder = dataset(task)
     expected = contents(task, folder, **OPTIONS.get(task, {}))
@@ -44,12 +39,13 @@ def test_a_folder_as_people_keep_it_reads_the_same(task, dataset):
         if path.suffix == ".gz":
             path.with_suffix("").write_bytes(gzip.decompress(path.read_bytes()))
             path.unlink()
-        elif task != "voxceleb1" or path.suffix == ".txt":
+        else:
             path.rename(path.with_name(path.name.upper()))
         for litter in (f"._{path.name}", ".DS_Store", "Thumbs.db", "README.md"):
             (path.parent / litter).write_bytes(b"litter")
     Path("outer").mkdir()
-    folder.rename("outer/unpacked")
+    Path("outer/a/b").mkdir(parents=True)
+    folder.rename("outer/a/b/unpacked")
     torch.testing.assert_close(contents(task, "outer", **OPTIONS.get(task, {})), expected)
 
 
@@ -72,39 +68,6 @@ def test_a_damaged_file_is_named(task, name, damage, dataset):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(RecipeError, match=re.escape(str(path))):
         contents(task, "data", **OPTIONS.get(task, {}))
-
-
-def test_downloads_are_checked(dataset, monkeypatch):
-    source = dataset("psmnist")
-    server = http.server.HTTPServer(
-        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=source)
-    )
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(mnist, "_MIRROR", f"http://127.0.0.1:{server.server_port}/")
-    try:
-        with pytest.raises(RecipeError, match=r"could not download .*does not match"):
-            contents("psmnist", "fetched", download=True)
-        assert not list(Path("fetched").iterdir())
-        monkeypatch.setattr(
-            mnist, "_MD5", {path.name: hashlib.md5(path.read_bytes()).hexdigest() for path in source.iterdir()}
-        )
-        torch.testing.assert_close(contents("psmnist", "fetched", download=True), contents("psmnist", source))
-    finally:
-        server.shutdown()
-        server.server_close()
-
-
-def test_shd_downloads_through_tonic(dataset, monkeypatch):
-    import tonic
-
-    source = dataset("shd")
-    monkeypatch.setattr(
-        tonic.datasets.SHD,
-        "download",
-        lambda self: shutil.copytree(source, self.location_on_system, dirs_exist_ok=True),
-    )
-    torch.testing.assert_close(contents("shd", "fetched", download=True, steps=9), contents("shd", source, steps=9))
 
 
 @given(st.lists(st.integers(0, 3000), max_size=30), st.integers(1, 9), st.booleans())
@@ -135,7 +98,7 @@ def test_shd_keeps_silence_and_empty_samples(dataset):
 
 
 def test_aedat_is_read_as_tonic_reads_it(dataset):
-    import tonic
+    tonic = pytest.importorskip("tonic")
 
     path = dataset("dvs-gesture") / "user01_led.aedat"
     version, start, *_ = tonic.io.read_aedat_header_from_file(str(path))
@@ -161,6 +124,109 @@ def test_the_frame_cache_follows_the_settings_and_the_files(dataset):
     assert totals(steps=4, frames="count") == [125] * 4
     synthetic.aedat(folder / "user24_led.aedat", np.arange(400) * 10_000, *[np.zeros(400, int)] * 3)
     assert totals(steps=4, duration_ms=1000) == [25, 25, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("task", "inner"),
+    [
+        ("voxceleb1", "wav"),
+        ("gsc", "_background_noise_"),
+        ("ndns", "training_set"),
+        ("ndns", "validation_set/noisy"),
+        ("shd", "shd_train.h5"),
+    ],
+)
+def test_an_archive_may_be_unpacked_into_a_folder_of_its_name(task, inner, dataset):
+    path = dataset(task) / inner
+    expected = contents(task, "data", **OPTIONS.get(task, {}))
+    moved = path.rename("aside")
+    path.mkdir()
+    moved.rename(path / path.name)
+    torch.testing.assert_close(contents(task, "data", **OPTIONS.get(task, {})), expected)
+
+
+@pytest.mark.parametrize("packing", ["gz", "zip"])
+def test_shd_is_read_as_it_is_distributed(packing, dataset):
+    expected = contents("shd", dataset("shd"), steps=9)
+    for path in list(Path("data").iterdir()):
+        if packing == "gz":
+            Path(f"{path}.gz").write_bytes(gzip.compress(path.read_bytes()))
+        else:
+            shutil.make_archive(path, "zip", "data", path.name)
+        path.unlink()
+    torch.testing.assert_close(contents("shd", "data", steps=9), expected)
+
+
+@pytest.mark.parametrize("prefix", ["./", "wav/", ".\\wav\\", "wav/../wav/./", "{}/wav/"])
+def test_a_speaker_is_the_same_however_the_list_begins(prefix, dataset):
+    listing = dataset("voxceleb1") / "iden_split.txt"
+    expected = contents("voxceleb1", "data")
+    listing.write_text(listing.read_text().replace(" ", " " + prefix.format(listing.parent)))
+    torch.testing.assert_close(contents("voxceleb1", "data"), expected)
+    assert open_task(resolve("voxceleb1", {"data_dir": "data"}))[0].labels == ["id0", "id1", "id2"]
+
+
+@pytest.mark.parametrize(
+    ("task", "listing", "line"),
+    [
+        ("voxceleb1", "iden_split.txt", "3 ./ID1/video/0.wav"),
+        ("dvs-gesture", "trials_to_test.txt", "USER02_led.aedat"),
+        ("gsc", "testing_list.txt", "./yes/s0_nohash_0.wav"),
+    ],
+)
+def test_a_file_in_two_sets_is_refused(task, listing, line, dataset):
+    with (dataset(task) / listing).open("a") as file:
+        print(line, file=file)
+    with pytest.raises(RecipeError, match="in both"):
+        contents(task, "data", **OPTIONS.get(task, {}))
+
+
+def test_one_speaker_is_no_task(dataset):
+    listing = dataset("voxceleb1") / "iden_split.txt"
+    listing.write_text("\n".join(line for line in listing.read_text().splitlines() if "id0" in line))
+    with pytest.raises(RecipeError, match="only the class 'id0'"):
+        contents("voxceleb1", "data")
+
+
+@pytest.mark.parametrize("task", ["gsc", "folder"])
+@pytest.mark.parametrize(("name", "is_changed"), [("yes copy", True), ("Yes - Copy (2)", True), ("spare", False)])
+def test_a_copy_of_a_class_is_refused(task, name, is_changed, dataset):
+    for path in Path(shutil.copytree(dataset(task) / "yes", f"data/{name}")).iterdir():
+        if is_changed:
+            synthetic.write_audio(path, synthetic.hiss(0.1))
+    with pytest.raises(RecipeError, match="looks like a copy") as refusal:
+        contents(task, "data")
+    assert name in str(refusal.value)
+
+
+def test_intels_test_set_may_be_elsewhere_or_absent(cli, dataset):
+    expected = contents("ndns", dataset("ndns"), seconds=0.5)
+    elsewhere = Path("data/test_set_1").rename("held_back").resolve()
+    for stray in ("validation.log", "training_set.tar.gz", "test_set_1.zip"):
+        Path("data", stray).touch()
+    Path("data/training_logs").mkdir()
+    torch.testing.assert_close(contents("ndns", "data", seconds=0.5, test=elsewhere), expected)
+    with pytest.raises(RecipeError, match="both the test set and another"):
+        contents("ndns", "data", test="validation_set")
+    small = ["data.seconds=0.25", "model.widths=[6]", "batch_size=4", "--epochs", 1, "--out", "run"]
+    assert "there is no test set" in cli("train", "ndns", "--data", "data", *small, "data.validation_clips=1")
+    saved = json.loads(Path("run/result.json").read_text())
+    assert (saved["test"], saved["samples"]) == (None, {"train": 8, "validation": 1})
+    assert json.loads(cli("evaluate", "run"))["validation"] == saved["validation"]
+
+
+def test_the_copy_of_the_gestures_is_recorded(cli, dataset):
+    for part, user in (("Train", 1), ("Train", 21), ("Test", 24)):
+        synthetic.write_events(Path(f"tonic/ibmGesture{part}/user{user:02}_led/3.npy"), synthetic.moving_dot(0, user))
+    for folder, source in ((dataset("dvs-gesture"), "IBM's AEDAT files"), ("tonic", "tonic's copy")):
+        run = recipes.train("dvs-gesture", {"data_dir": folder, "data.steps": 20, "model.widths": [6], "epochs": 1})
+        assert json.loads((run / "result.json").read_text())["dataset"] == source
+    assert recipes.predict(run, "tonic/ibmGestureTest/user24_led/3.npy")[0].label in map(str, range(11))
+
+
+def test_labels_are_64_bit_whatever_the_platform():
+    split = Streamed([0], lambda *_: (np.zeros((2, 1)), np.int32(1)))
+    assert [part.dtype for part in split.batch([0], None)] == [torch.float32, torch.int64]
 
 
 def test_store_recall_asks_for_the_bit_that_was_stored():

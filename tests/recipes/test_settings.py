@@ -1,9 +1,18 @@
+import itertools
 import re
 from pathlib import Path
 
 import pytest
+import torch
 
+import snn_rhythm as sr
+import snn_rhythm_recipes as recipes
+from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.schemas import leaves
 from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.task import task_class, task_names
+from snn_rhythm_recipes.tasks.ecg import Ecg
+from snn_rhythm_recipes.yaml_text import parse_overrides
 
 
 @pytest.mark.parametrize(
@@ -24,6 +33,13 @@ from snn_rhythm_recipes.settings import resolve
         (["ecg"], "needs --data DIR"),
         (["psmnist", "--data", "."], "snn-rhythm train psmnist --data DIR --download"),
         (["ecg", "--data", ".", "--download"], "cannot be downloaded"),
+        (["store-recall", "--download"], "needs no files"),
+        (["ecg", "rhythm.period=10:50"], "rhythm.period: expected a number or [low, high], got '10:50'"),
+        (["ecg", "epochs=1:30"], "epochs: Input should be a valid integer"),
+        (["ecg", "epochs=true"], "epochs: it is no switch"),
+        (["ecg", "epochs=3", "--epochs", "4"], "epochs is given twice"),
+        (["ecg", "rhythm.rule=auto"], "ecg takes sample, ramp or pulse"),
+        (["ecg", "--seed", str(2**31 - 1), "--seeds", "2"], "seed: Input should be less than"),
     ],
 )
 def test_a_mistake_is_named_before_any_work(cli, words, message):
@@ -51,7 +67,7 @@ def test_a_file_may_use_dotted_keys_and_a_number_is_a_constant_range():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("optim: {lr: 1}\noptim: {every: 2}", "'optim' is given twice"),
+        ("optim: {lr: 1}\noptim: {every: 2}", 'given twice.*"optim"'),
         ("epochs: !!python/name:os.getcwd", "not valid YAML"),
         ("- epochs", "key: value"),
         ("task: shd", "for the task 'shd'"),
@@ -63,6 +79,136 @@ def test_a_bad_file_is_named(cli, text, message):
     Path("mine.yaml").write_text(text)
     with pytest.raises(SystemExit, match=message):
         cli("train", "ecg", "--config", "mine.yaml")
+
+
+def test_numbers_are_read_as_people_write_them():
+    words = ["rhythm.duty=5e-2", "optim.lr=1E-3", "batch_size=010", "model.adaptive.tau_mem=[2e1,0]"]
+    config = resolve("store-recall", parse_overrides(words))
+    assert (config.rhythm.duty, config.optim.lr, config.batch_size) == ((0.05, 0.05), 0.001, 10)
+    assert config.model.adaptive.tau_mem == (20, 0)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ecg optim.factor=0.5",
+        "ecg optim.every=3",
+        "shd optim.factor=1 optim.every=3",
+        "ecg model.outputs=3",
+        "psmnist optim.time_constant_lr=2",
+        "ecg preset=paper rhythm.duty=0.5",
+        "ecg preset=paper rhythm.layer_periods={0:[1,4]} rhythm.period=5",
+        "ecg rhythm.layer_periods.1=4",
+        "ecg data.output=membrane",
+        "store-recall model.adaptive.layer_tau_adapt.3=[5,1]",
+        "store-recall model.adaptive.gains=[1,1,1,1]",
+        "store-recall optim.label_smoothing=0.1",
+        "store-recall data_dir=.",
+        "dvs-gesture data.frames=count data.duration_ms=5",
+        "dvs-gesture data.convolutional=true model.recurrent=[0]",
+        "ndns model.widths=[8,8,8]",
+        "ndns rhythm.reset_on_wake=true",
+        "ndns data.mixtures=9",
+        "folder data.step_ms=5",
+    ],
+)
+def test_a_setting_that_would_do_nothing_here_is_refused(cli, dataset, line):
+    task, *words = line.replace(":[", ":\t[").split(" ")
+    data = ["--data", dataset(task)] * (task != "store-recall")
+    with pytest.raises(SystemExit, match=re.escape(words[-1].partition("=")[0]) + " would have no effect"):
+        cli("train", task, *data, *(word.replace("\t", " ") for word in words))
+    assert not Path("runs").exists()
+
+
+CHANGES = {
+    "model.dropout": 0.3,
+    "model.pooling": "softmax-sum",
+    "model.recurrent": [1],
+    "model.batch_norm": True,
+    "model.surrogate.height": 0.7,
+    "model.leaky.beta": 0.7,
+    "model.leaky.threshold": 0.7,
+    "model.leaky.reset": "subtract",
+    "model.adaptive.threshold": 0.7,
+    "model.adaptive.tau_mem": [7, 0],
+    "model.adaptive.tau_adapt": [7, 0],
+    "model.adaptive.layer_tau_adapt": {1: [9, 0]},
+    "model.adaptive.gains": [0.7],
+    "model.dendritic.branches": 3,
+    "model.dendritic.soma_logit": [1, 3],
+    "rhythm.period": [3, 7],
+    "rhythm.duty": 0.7,
+    "rhythm.phase": 0.25,
+    "rhythm.rounding": "round",
+}
+
+
+@pytest.mark.parametrize("task", sorted(set(task_names()) - {"folder", "smnist"}))
+def test_every_setting_of_a_network_changes_it_or_is_refused(task):
+    def built(settings):
+        config = resolve(task, {"model.widths": [6, 6], "model.outputs": 3, **settings})
+        torch.manual_seed(0)
+        model = task_class(task)(config).build_model()
+        plain = (int, float, str, tuple, sr.surrogates.Surrogate)
+        traits = [
+            {key: repr(value) for key, value in vars(part).items() if isinstance(value, plain)}
+            for part in model.modules()
+        ]
+        return leaves(config.model_dump(mode="json")), (
+            traits,
+            [value.sum().item() for value in model.state_dict().values()],
+        )
+
+    for family, rule in zip(task_class(task).families, itertools.cycle(["sample", "ramp", "pulse"])):
+        base = {"model.family": family, "rhythm.rule": rule, "rhythm.period": [20, 40]}
+        usual, network = built(base)
+        for key, value in CHANGES.items():
+            try:
+                settings, changed = built(base | {key: value})
+            except RecipeError as error:
+                assert re.match(rf"{key}\S* would have no effect", str(error))
+            else:
+                assert settings == usual or changed != network, f"{key} is ignored by {family} and {rule}"
+
+
+def test_a_runs_config_serves_as_a_config_file_and_edits_to_it_are_checked(cli, ecg):
+    cli(*ecg, "--epochs", 1, "--out", "run")
+    text = Path("run/config.yaml").read_text()
+    assert resolve("ecg", {}, Path("run/config.yaml")).model.widths == [6]
+    assert resolve("ecg", {"model.family": "ffsnn", "rhythm.rule": "pulse"}, Path("run/config.yaml")).model.widths == [
+        6
+    ]
+    Path("mine.yaml").write_text(text.replace("factor: 0.75", "factor: 0.5"))
+    with pytest.raises(RecipeError, match=r"optim\.factor would have no effect"):
+        resolve("ecg", {}, Path("mine.yaml"))
+
+
+def test_a_preset_says_what_it_extends(monkeypatch):
+    full = "batch_size: 2, model: {widths: [3]}"
+    Path("presets.yaml").write_text(
+        f"first: {{epochs: 1, seed: 7, {full}}}\nsecond: {{epochs: 2}}\nthird: {{extends: second, batch_size: 9}}\n"
+        f"alone: {{extends: null, epochs: 4, {full}}}\nloop: {{extends: loop}}\ntypo: {{model: {{widht: 3}}}}"
+    )
+    monkeypatch.setattr(Ecg, "presets_file", lambda _: Path("presets.yaml"))
+    found = [resolve("ecg", {"preset": name}) for name in ("second", "third", "alone")]
+    assert [(each.epochs, each.seed, each.batch_size) for each in found] == [(2, 7, 2), (2, 7, 9), (4, 0, 2)]
+    for name, message in (("loop", "extends itself"), ("typo", "did you mean 'model.widths'")):
+        with pytest.raises(RecipeError, match=message):
+            resolve("ecg", {"preset": name})
+
+
+def test_a_registered_family_has_its_own_settings(cli, ecg):
+    class Slow(recipes.ModelConfig):
+        beta: float = 0.9
+
+        def neuron(self, index, inputs, size):
+            return sr.neurons.PLIF(size, beta=self.beta, learn_beta=False)
+
+    recipes.register_family("slow", Slow)
+    cli(*ecg, "--model", "slow", "model.beta=0.25", "--epochs", 1, "--out", "run", "engine=reference")
+    assert recipes.load("run")[1].beta_logit.sigmoid().tolist() == pytest.approx([0.25] * 6)
+    with pytest.raises(SystemExit, match=r"model\.leaky\.beta would have no effect with the family slow"):
+        cli(*ecg, "--model", "slow", "model.leaky.beta=0.5")
 
 
 def test_the_list_has_the_ten_tasks(cli):

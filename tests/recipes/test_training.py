@@ -1,5 +1,6 @@
-import csv
 import json
+import math
+import multiprocessing
 import os
 import shlex
 import shutil
@@ -11,17 +12,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
+from runs import assert_same_run, history, last_weights, result, stop_in_epoch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import snn_rhythm as sr
 import snn_rhythm_recipes as recipes
 from snn_rhythm_recipes.benchmark import cases, measure, runner
-from snn_rhythm_recipes.data.splits import loader
-from snn_rhythm_recipes.settings import parse_overrides, resolve
+from snn_rhythm_recipes.data.splits import Arrays, loader
+from snn_rhythm_recipes.settings import resolve
 from snn_rhythm_recipes.task import task_class, task_names
 from snn_rhythm_recipes.tasks.ecg import Ecg
 from snn_rhythm_recipes.training.evaluation import open_task
-from snn_rhythm_recipes.training.module import TaskModule
+from snn_rhythm_recipes.yaml_text import parse_overrides
 
 SMALL = ["model.widths=[6]", "batch_size=4", "limit_batches=2"]
 TASK_OPTIONS = {
@@ -33,32 +35,13 @@ TASK_OPTIONS = {
 }
 
 
-def history(run):
-    with Path(run, "metrics.csv").open() as file:
-        return [{key: value for key, value in row.items() if key != "seconds"} for row in csv.DictReader(file)]
-
-
-def assert_same_run(run, other):
-    assert history(run) == history(other)
-    last = [torch.load(Path(each, "checkpoints/last.ckpt"), weights_only=True)["state_dict"] for each in (run, other)]
-    torch.testing.assert_close(*last, rtol=0, atol=0)
-    torch.testing.assert_close(recipes.load(run).state_dict(), recipes.load(other).state_dict(), rtol=0, atol=0)
-
-
-def stop_in_epoch(patch, epoch):
-    step = TaskModule.training_step
-
-    def failing_step(module, batch, index):
-        if (len(module.history), index) == (epoch, 1):
-            raise MemoryError
-        return step(module, batch, index)
-
-    patch.setattr(TaskModule, "training_step", failing_step)
+PAPER_TASKS = sorted(set(task_names()) - {"folder"})
 
 
 @pytest.mark.parametrize("task", task_names())
 def test_every_task_trains_resumes_and_evaluates(task, cli, dataset, monkeypatch):
-    command = ["train", task, "--data", dataset(task), "--epochs", 3, *SMALL, *TASK_OPTIONS.get(task, [])]
+    command = ["train", task, "--epochs", 3, *SMALL, *TASK_OPTIONS.get(task, [])]
+    command += ["--data", dataset(task)] * (task != "store-recall")
     cli(*command, "--out", "whole")
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         stop_in_epoch(patch, 1)
@@ -67,22 +50,23 @@ def test_every_task_trains_resumes_and_evaluates(task, cli, dataset, monkeypatch
     cli("resume", "broken")
     assert_same_run("whole", "broken")
 
-    result, evaluated = json.loads(Path("broken/result.json").read_text()), json.loads(cli("evaluate", "broken"))
-    assert (result["format"], result["task"], result["epochs"]) == (1, task, 3)
-    assert evaluated.items() <= result.items()
-    curve = [float(row[f"validation_{result['metric']}"]) for row in history("broken")]
-    assert result["validation"] == (max if task_class(task).higher_is_better else min)(curve)
+    saved, evaluated = result("broken"), json.loads(cli("evaluate", "broken"))
+    assert (saved["format"], saved["task"], saved["epochs"]) == (2, task, 3)
+    assert evaluated.items() <= saved.items()
+    curve = [float(row[f"validation_{saved['metric']}"]) for row in history("broken")]
+    assert saved["validation"] == (max if task_class(task).higher_is_better else min)(curve)
     assert Path("broken/curves.png").read_bytes().startswith(b"\x89PNG")
     assert list(Path("broken/tensorboard").glob("events.*"))
 
 
-@pytest.mark.parametrize("task", task_names())
+@pytest.mark.parametrize("task", PAPER_TASKS)
 @pytest.mark.parametrize("preset", ["paper", "tuned"])
 def test_a_gradient_reaches_the_first_layer_of_every_family(task, preset, dataset):
-
-    settings = {"data_dir": dataset(task), "preset": preset, "engine": "reference", "batch_size": 2}
+    settings = {"preset": preset, "engine": "reference", "batch_size": 2}
+    settings |= {"data_dir": dataset(task)} if task != "store-recall" else {}
+    settings |= parse_overrides(word for word in TASK_OPTIONS.get(task, []) if word.startswith("data."))
     for family in task_class(task).families:
-        config = resolve(task, settings | parse_overrides(TASK_OPTIONS.get(task, [])) | {"model.family": family})
+        config = resolve(task, settings | {"model.family": family})
         recipe, splits = open_task(config)
         model, batch = recipe.build_model(), next(iter(loader(splits["train"], config)))
         if task in ("smnist", "psmnist", "store-recall"):  # A whole sequence would take too long by reference.
@@ -93,7 +77,7 @@ def test_a_gradient_reaches_the_first_layer_of_every_family(task, preset, datase
         assert first.grad.any(), f"{family} is silent"
 
 
-@pytest.mark.parametrize("task", task_names())
+@pytest.mark.parametrize("task", PAPER_TASKS)
 def test_the_control_differs_only_in_the_gate(task):
     models = []
     for control in (False, True):
@@ -129,9 +113,35 @@ def test_psmnist_has_the_authors_parameter_counts(family, count, preset):
     assert sum(weight.numel() for weight in model.parameters()) == count
 
 
-@pytest.fixture
-def ecg(dataset):
-    return ["train", "ecg", "--data", dataset("ecg"), *SMALL]
+def test_the_gesture_network_starts_as_the_authors_does():
+    def build(family):
+        return task_class("dvs-gesture")(
+            resolve("dvs-gesture", {"preset": "paper", "model.family": family})
+        ).build_model()
+
+    def is_uniform(weight, bound):
+        return 0.99 * bound < weight.abs().max() <= bound
+
+    adaptive, plain = build("asrnn"), build("srnn")
+    first, second = (part for part in adaptive.modules() if isinstance(part, sr.Rhythm))
+    assert torch.equal(second.period, torch.linspace(1, 50, 512, dtype=torch.float64).float().round().long())
+    for name in ("period", "on", "shift"):
+        assert torch.equal(getattr(first, name), getattr(second, name).repeat(2))
+    assert (first.on == 0).sum() == 2 * 32
+    for half in adaptive.net[1].layer.halves:
+        assert is_uniform(half.weight, (6 / (1024 + 512)) ** 0.5)
+        assert not half.bias.any()
+    assert is_uniform(adaptive.net[-1].weight, (6 / (512 + 11)) ** 0.5)
+    assert is_uniform(plain.net[-1].weight, 512**-0.5)
+    assert is_uniform(plain.net[1].layer.halves[0].weight, 1024**-0.5)
+
+
+def test_the_shd_readout_starts_as_the_authors_does():
+    readout = task_class("shd")(resolve("shd", {"preset": "paper"})).build_model().net[-2]
+    deviation = (2 / (64 + 20)) ** 0.5
+    assert readout.weight.std().item() == pytest.approx(deviation, rel=0.08)
+    assert readout.weight.abs().max() > 2 * deviation  # A uniform draw ends at 1.73.
+    assert not readout.bias.any()
 
 
 def test_a_killed_process_resumes_to_the_same_result(cli, ecg):
@@ -149,50 +159,91 @@ def test_a_killed_process_resumes_to_the_same_result(cli, ecg):
     assert_same_run("killed", "whole")
 
 
-def test_two_processes_train_as_one_does(cli, ecg):
+WITNESS = """
+import os
+from pathlib import Path
+from snn_rhythm_recipes.tasks.ecg import Ecg
+
+loss = Ecg.loss
+
+def witnessed(task, model, batch):
+    with Path(f"batches-{os.getpid()}").open("a") as file:
+        print(len(batch[1]), file=file)
+    return loss(task, model, batch)
+
+Ecg.loss = witnessed
+"""
+
+
+def test_two_processes_share_each_batch_and_train_as_one_does(cli, ecg):
     command = [*ecg, "--epochs", 2, "data.unlabelled=class-0", "optim.optimizer=sgd", "--device", "cpu"]
     environment = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
+    Path("witness.py").write_text(WITNESS)
     subprocess.run(
-        [sys.executable, "-m", "snn_rhythm_recipes", *map(str, command), "devices=2"],
+        [sys.executable, "-m", "snn_rhythm_recipes", *map(str, command), "devices=2", "--code", "witness.py"],
         check=True,
         env=environment,
         timeout=400,
     )
+    assert [path.read_text().split() for path in Path().glob("batches-*")] == [["2"] * 4] * 2
     cli(*command, "--out", "one")
     (run,) = Path("runs").iterdir()
-    last = [torch.load(each / "checkpoints/last.ckpt", weights_only=True)["state_dict"] for each in (run, Path("one"))]
-    torch.testing.assert_close(*last)
-    assert (run / "result.json").exists()
+    torch.testing.assert_close(last_weights(run), last_weights("one"))
+    assert result(run)["epochs"] == 2
 
 
-def test_mixed_precision_and_loader_workers(cli, ecg):
-    cli(*ecg, "--epochs", 2, "--out", "plain")
-    cli(*ecg, "--epochs", 2, "--out", "mixed", "precision=bf16-mixed", "workers=1")
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)])
+def test_mixed_precision_is_used_and_resumes(cli, ecg, monkeypatch, precision, dtype):
+    seen, loss = set(), Ecg.loss
+
+    def witnessed(task, model, batch):
+        seen.add((batch[0].dtype, (batch[0] @ batch[0].mT).dtype))
+        return loss(task, model, batch)
+
+    command = [*ecg, "--epochs", 2, "engine=reference"]
+    cli(*command, "--out", "plain")
+    monkeypatch.setattr(Ecg, "loss", witnessed)
+    cli(*command, "--out", "mixed", f"precision={precision}")
+    assert seen == {(torch.float32, dtype)}
     losses = [[float(row["train_loss"]) for row in history(run)] for run in ("plain", "mixed")]
+    assert losses[1] != losses[0]
     assert losses[1] == pytest.approx(losses[0], rel=0.02)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        stop_in_epoch(patch, 1)
+        cli(*command, "--out", "broken", f"precision={precision}")
+    cli("resume", "broken")
+    assert_same_run("mixed", "broken")
 
 
-def test_nothing_is_overwritten(cli, ecg):
-    for _ in range(2):
-        cli(*ecg, "--epochs", 1)
-    first, second = sorted(Path("runs").iterdir())
-    before = {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
-    for extra, message in [
-        ([1, "--out", first], "finished run"),
-        ([2, "--out", first], "differs in epochs"),
-        ([1, "--out", "data"], "not a run"),
-    ]:
-        with pytest.raises(SystemExit, match=message):
-            cli(*ecg, "--epochs", *extra)
-    assert all(path.read_bytes() == content for path, content in before.items())
-    (second / "result.json").unlink()
-    with FileLock(second / ".lock"), pytest.raises(SystemExit, match="another process"):
-        cli("resume", second)
-    cli("resume", second)
-    assert_same_run(first, second)
+@pytest.mark.skipif(multiprocessing.get_start_method() != "fork", reason="the workers must inherit a patch")
+def test_workers_make_the_batches_and_change_nothing(cli, ecg, monkeypatch):
+    cli(*ecg, "--epochs", 1, "--out", "plain")
+    batch = Arrays.batch
+    monkeypatch.setattr(Arrays, "batch", lambda *args: Path(f"by-{os.getpid()}").touch() or batch(*args))
+    cli(*ecg, "--epochs", 1, "--out", "workers", "workers=1")
+    assert list(Path().glob("by-*"))
+    assert not Path(f"by-{os.getpid()}").exists()
+    assert_same_run("plain", "workers")
+
+
+@pytest.mark.parametrize(
+    ("words", "rates"),
+    [
+        (["optim.schedule=step", "optim.factor=0.5", "optim.every=2"], [1, 1, 1, 1, 0.5, 0.5]),
+        (["optim.schedule=cosine"], [(1 + math.cos(math.pi * step / 6)) / 2 for step in range(6)]),
+        (["optim.schedule=plateau", "optim.factor=0.5", "optim.every=1"], [1, 1, 1, 1, 0.5, 0.5]),
+    ],
+    ids=["step", "cosine", "plateau"],
+)
+def test_the_rate_follows_its_schedule(cli, ecg, words, rates):
+    seen = []
+    hook = register_optimizer_step_pre_hook(lambda optimizer, *_: seen.append(optimizer.param_groups[0]["lr"]))
+    with hook:  # The rate is too low to move the validation metric, which makes a plateau.
+        cli(*ecg, "--epochs", 3, "optim.lr=1e-12", *words)
+    assert [rate * 1e12 for rate in seen] == pytest.approx(rates)
 
 
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_checkpoint(cli, ecg, monkeypatch):
@@ -220,8 +271,8 @@ def test_a_run_is_refused_if_it_is_newer_or_holds_code(cli, ecg):
     with pytest.raises(SystemExit, match=r"best\.pt is damaged, or holds more than tensors"):
         cli("evaluate", "run")
     config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace("format: 1", "format: 2"))
-    with pytest.raises(SystemExit, match="has format 2"):
+    config.write_text(config.read_text().replace("format: 2", "format: 3"))
+    with pytest.raises(SystemExit, match="has format 3"):
         cli("evaluate", "run")
 
 
@@ -232,9 +283,9 @@ def test_tuning_resumes_and_never_scores_the_test_set(cli, ecg, monkeypatch):
         stop_in_epoch(patch, 1)
         cli(*command, "--trials", 3)
     printed = cli(*command, "--trials", 3)
-    results = [json.loads((trial / "result.json").read_text()) for trial in Path("search").glob("trial-*")]
-    assert [result["test"] for result in results] == [None] * 3
-    assert f"{max(result['validation'] for result in results):.4f}" in printed.partition("for their cost")[2]
+    results = list(map(result, Path("search").glob("trial-*")))
+    assert [each["test"] for each in results] == [None] * 3
+    assert f"{max(each['validation'] for each in results):.4f}" in printed.partition("for their cost")[2]
     assert Path("search/tuning.png").exists()
     with pytest.raises(SystemExit, match="other settings"):
         cli(*command, "batch_size=5")
@@ -282,9 +333,12 @@ def test_a_run_of_format_1_opens_whole(cli, dataset):
     """The folder holds a synthetic ECG run of format 1, stopped after the first of its two epochs."""
     shutil.copytree(Path(__file__).parent / "format_1", "run")
     stored = torch.load("run/checkpoints/last.ckpt", weights_only=True)["best_weights"]
-    torch.testing.assert_close(recipes.load("run").state_dict(), stored, rtol=0, atol=0)
+    loaded = recipes.load("run").state_dict()
+    torch.testing.assert_close({key: loaded[key] for key in stored}, stored, rtol=0, atol=0, check_dtype=False)
     first = history("run")[0]
     evaluated = json.loads(cli("evaluate", "run", "--data", dataset("ecg")))
     assert evaluated["validation"] == pytest.approx(float(first["validation_accuracy"]))
     cli("resume", "run", "--data", "data")
     assert [history("run")[0], len(history("run"))] == [first, 2]
+    cli("train", "ecg", "--config", Path(__file__).parent / "format_1/config.yaml", "--out", "again")
+    assert Path("again/config.yaml").read_text() == Path("run/config.yaml").read_text()

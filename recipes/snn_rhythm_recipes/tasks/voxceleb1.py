@@ -32,7 +32,7 @@ class VoxCeleb(Task):
 
     def load(self, folder: Path) -> dict[str, Split]:
         listing = find(folder, "iden_split.txt")
-        locate = Locator(*_audio_roots(folder), listing.parent)
+        locate = Locator(*_audio_roots(listing.parent), *_audio_roots(folder), listing.parent)
         listed: dict[Path, tuple[str, Path]] = {}
         for line in lines(listing):
             number, *name = line.split(maxsplit=1)
