@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -17,7 +19,12 @@ def test_importing_is_light_and_silent():
 
 
 def test_help_needs_no_pytorch():
-    result = python("from snn_rhythm_recipes.__main__ import main; sys.argv[1:] = ['--help']; main()", ["torch"])
+    script = """
+import warnings; warnings.filterwarnings("ignore", module="typer")
+from snn_rhythm_recipes.__main__ import main
+sys.argv[1:] = ["--help"]; main()
+"""
+    result = python(script, ["torch"])
     assert result.returncode == 0, result.stderr
     assert "train" in result.stdout
 
@@ -37,6 +44,18 @@ print(net(torch.full((4, 1, 1), 3.0)).flatten().tolist())
 )
 def test_a_missing_extra_is_answered_with_its_install_command(script):
     assert 'pip install "snn-rhythm[recipes]"' in python(script, EXTRAS).stderr
+
+
+def test_the_recipes_import_only_what_the_extra_declares(pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + project["optional-dependencies"]["recipes"]
+    declared = {re.match(r"\w+", requirement)[0] for requirement in requirements}
+    sources = "\n".join(path.read_text() for path in (pytestconfig.rootpath / "recipes").rglob("*.py"))
+    imported = set(re.findall(r"^(?:from|import) (\w+)", sources, re.MULTILINE)) - sys.stdlib_module_names
+    assert {name for name in imported - declared if not name.startswith("snn_rhythm")} == set()
+    # tonic is GPL, and brings a package that needs a compiler from Python 3.12 on.
+    assert "tonic" not in declared
+    assert "import tonic" not in sources
 
 
 def test_the_core_imports_no_host_and_no_recipe(pytestconfig):

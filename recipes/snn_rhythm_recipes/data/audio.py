@@ -46,8 +46,9 @@ def opened(path: Path) -> Iterator[soundfile.SoundFile]:
         # libsndfile reads a cut-off file without complaint, and notes it only in its log. Programs that write to a
         # pipe leave a length of 2 GiB or more in the header.
         cut = re.search(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be", file.extra_info, re.MULTILINE)
-        if cut and int(cut[1]) < 0x7FFF0000:
-            raise RecipeError(f"{path} is truncated: it is shorter than its header says")
+        is_cut_ogg = re.search(r"lacks an end-of-stream bit\.\s+Ogg ?: Junk", file.extra_info)
+        if is_cut_ogg or (cut and int(cut[1]) < 0x7FFF0000):
+            raise RecipeError(f"{path} is truncated: it ends within its audio")
         if not file.frames:
             raise RecipeError(f"{path} holds no samples")
         yield file
