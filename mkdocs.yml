@@ -13,7 +13,7 @@ nav:
       - tutorials/5_dvs_gestures.ipynb
       - tutorials/6_own_neuron.ipynb
   - Library: [gating.md, neurons.md, engines.md, analysis.md, api.md]
-  - Recipes: [training.md, tasks.md, audio.md, tuning.md]
+  - Recipes: [own_data.md, training.md, tasks.md, audio.md, tuning.md]
   - Measurements: [results.md, benchmarks.md]
   - Help: [troubleshooting.md, contributing.md]
 markdown_extensions: [pymdownx.superfences, pymdownx.highlight]

@@ -20,7 +20,7 @@ from snn_rhythm_recipes.task import TASKS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Commands run as they are written, but on synthetic data and with very little work.
-SHRUNK = ["--epochs", "1", "model.widths=[6]", "batch_size=4", "limit_batches=1"]
+SHRUNK = ["--epochs", "1", "batch_size=4", "limit_batches=1"]
 
 
 def snippets(page):
@@ -33,10 +33,17 @@ def run_command(line, monkeypatch):
         return  # Installing and testing, which .ci/run does.
     if words[1] in ("train", "tune"):
         words += SHRUNK + ["--trials", "1"] * (words[1] == "tune")
+        words += (
+            []
+            if any(".py:Net" in word for word in words)
+            else ["model.widths=[6,6]" if "folder" in words else "model.widths=[6]"]
+        )
         if "--data" in words:
             folder = Path(words[words.index("--data") + 1])
             folder.mkdir(parents=True, exist_ok=True)
             synthetic.MAKERS[words[2]](folder)
+    elif words[1] == "resume":
+        words += ["--epochs", "2"]
     monkeypatch.setattr(sys, "argv", [word for word in words if word != "--download"])
     with pytest.raises(SystemExit) as stop:
         main()

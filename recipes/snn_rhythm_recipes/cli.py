@@ -60,7 +60,7 @@ def _prepared(
 @app.command("list")
 def list_tasks() -> None:
     """List the tasks and their model families."""
-    from snn_rhythm.gating import table
+    from snn_rhythm.text import table
     from snn_rhythm_recipes.task import task_class, task_names
 
     tasks = {name: task_class(name) for name in task_names()}

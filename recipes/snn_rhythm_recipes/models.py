@@ -36,9 +36,14 @@ class Classifier(nn.Module):
         return pooled(self.net(x if self.order is None else x[self.order]), self.pooling, lengths, self.skip)
 
 
+def lengths_of(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """[B], on the device of `x`, [T, B, ...]. None stands for no padding."""
+    return torch.full(x.shape[1:2], len(x), device=x.device) if lengths is None else lengths.to(x.device)
+
+
 def pooled(y: Tensor, pooling: str, lengths: Tensor | None = None, skip: int = 0) -> Tensor:
     """[T, B, classes] to [B, classes], over each sample's own steps. One no longer than `skip` keeps them all."""
-    lengths = torch.full(y.shape[1:2], len(y), device=y.device) if lengths is None else lengths.to(y.device)
+    lengths = lengths_of(y, lengths)
     if pooling == "last":
         return y[lengths - 1, torch.arange(len(lengths), device=y.device)]
     steps = torch.arange(len(y), device=y.device)[:, None]

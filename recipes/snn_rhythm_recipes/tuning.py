@@ -15,7 +15,8 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from snn_rhythm import analysis
-from snn_rhythm.gating import layer_seed, table
+from snn_rhythm.gating import layer_seed
+from snn_rhythm.text import table
 from snn_rhythm_recipes.config import Config, SampleRule
 from snn_rhythm_recipes.data.splits import fingerprints
 from snn_rhythm_recipes.errors import DivergedError, RecipeError

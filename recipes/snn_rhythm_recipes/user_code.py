@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from snn_rhythm_recipes.errors import RecipeError, unknown
-from snn_rhythm_recipes.task import Supplied, Task, register_task
+from snn_rhythm_recipes.task import TASKS, Supplied, Task
 
 
 def names_code(word: str) -> bool:
@@ -21,10 +21,9 @@ def adopt(code: Any, task: str, datasets: Any = None) -> Supplied:
     if isinstance(code, str | Path):
         file, code = _named(str(code))
     if isinstance(code, type) and issubclass(code, Task):
-        try:
-            register_task(task, code)
-        except ValueError as error:
-            raise RecipeError(str(error)) from None
+        if task in TASKS.names() and task not in TASKS.registered and TASKS[task] is not code:
+            raise RecipeError(f"{task} is an installed task; give yours another name")
+        TASKS.registered[task] = code
         return Supplied(datasets=datasets)
     return Supplied(code, None if code is None else file, datasets)
 

@@ -19,6 +19,8 @@ from snn_rhythm_recipes.settings import resolve
 from snn_rhythm_recipes.task import TASKS, Supplied
 from snn_rhythm_recipes.training.evaluation import open_task
 
+pytestmark = pytest.mark.filterwarnings("ignore:every layer was left always on")
+
 QUICK = {"batch_size": 8, "epochs": 6, "optim.lr": 0.05}
 MODEL = """
 from pathlib import Path

@@ -28,7 +28,7 @@ from snn_rhythm_recipes.settings import resolve
 from snn_rhythm_recipes.task import task_class
 from snn_rhythm_recipes.training.evaluation import open_task
 
-SMALL = {"model.widths": [16], "batch_size": 8, "epochs": 8, "optim.lr": 0.03}
+SMALL = {"model.widths": [16, 16], "batch_size": 8, "epochs": 8, "optim.lr": 0.03}
 
 
 def opened(place, **settings):
@@ -129,7 +129,7 @@ def test_arrays_are_standardised_by_the_training_set_alone(arrays):
 
 @pytest.mark.parametrize("pooling", ["mean", "last", "softmax-sum"])
 def test_padding_never_reaches_a_loss_or_a_gradient(arrays, pooling):
-    task, splits = opened("data", **{"model.pooling": pooling, "model.dropout": 0, "model.widths": [16]})
+    task, splits = opened("data", **{"model.pooling": pooling, "model.dropout": 0, "model.widths": [16, 16]})
     model, (x, labels, lengths) = task.build_model(), next(iter(loader(splits["train"], task.config)))
     assert len(set(lengths.tolist())) > 3
     alone = [(x[:n, i : i + 1], labels[i : i + 1], lengths[i : i + 1]) for i, n in enumerate(lengths)]
@@ -381,7 +381,7 @@ def test_a_task_without_single_files_says_so(cli, ecg):
 
 
 def test_a_run_on_own_data_can_be_reported_and_tuned(cli, arrays):
-    words = ["folder", "--data", "data", "--epochs", 1, "model.widths=[16]"]
+    words = ["folder", "--data", "data", "--epochs", 1, "model.widths=[16,16]"]
     cli("train", *words, "--out", "run")
     cli("report", "run")
     assert Path("run/report.html").exists()

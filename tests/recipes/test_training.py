@@ -333,8 +333,9 @@ def test_a_run_of_format_1_opens_whole(cli, dataset):
     """The folder holds a synthetic ECG run of format 1, stopped after the first of its two epochs."""
     shutil.copytree(Path(__file__).parent / "format_1", "run")
     stored = torch.load("run/checkpoints/last.ckpt", weights_only=True)["best_weights"]
-    loaded = recipes.load("run").state_dict()
-    torch.testing.assert_close({key: loaded[key] for key in stored}, stored, rtol=0, atol=0, check_dtype=False)
+    model = recipes.load("run")
+    loaded = dict(model.named_parameters()) | dict(model.named_buffers())
+    torch.testing.assert_close({key: loaded[key] for key in stored}, stored, rtol=0, atol=0)
     first = history("run")[0]
     evaluated = json.loads(cli("evaluate", "run", "--data", dataset("ecg")))
     assert evaluated["validation"] == pytest.approx(float(first["validation_accuracy"]))

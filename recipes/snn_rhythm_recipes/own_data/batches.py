@@ -17,8 +17,15 @@ _CACHE_VERSION = 1
 class Recordings(Split):
     """Batches of inputs [T, B, ...], labels [B], and the lengths [B] after which the inputs are zeros."""
 
-    def __init__(self, samples: list[Sample], classes: list[str], encoding: Encoding, augment: bool) -> None:
-        self.samples, self.encoding, self.augment = samples, encoding, augment
+    def __init__(
+        self,
+        samples: list[Sample],
+        classes: list[str],
+        encoding: Encoding,
+        augment: bool = False,
+        may_stretch: bool = False,
+    ) -> None:
+        self.samples, self.encoding, self.augment, self.may_stretch = samples, encoding, augment, may_stretch
         self.numbers = {name: number for number, name in enumerate(classes)}
         self.cache = SampleCache((_CACHE_VERSION, encoding.model_dump(exclude={"mean", "deviation"})))
 
@@ -40,7 +47,7 @@ class Recordings(Split):
         samples = [self.samples[index] for index in indices]
         inputs = [self.encoding.standardised(self.read(sample)) for sample in samples]
         if self.augment:
-            inputs = [self.encoding.augmented(x, rng) for x in inputs]
+            inputs = [self.encoding.augmented(x, rng, self.may_stretch) for x in inputs]
         padded = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(x) for x in inputs])
         labels = torch.tensor([self.numbers[sample.label] for sample in samples])
         return padded, labels, torch.tensor([len(x) for x in inputs])

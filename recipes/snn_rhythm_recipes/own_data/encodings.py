@@ -43,7 +43,7 @@ class Encoding(Section):
         """float32 [T, *shape], not yet standardised."""
         raise NotImplementedError
 
-    def augmented(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def augmented(self, x: np.ndarray, rng: np.random.Generator, may_stretch: bool) -> np.ndarray:
         """A random variation of a standardised training sample, which it may overwrite."""
         return x
 
@@ -85,9 +85,9 @@ class AudioEncoding(Encoding):
         deltas = (librosa.feature.delta(bands, order=order, mode="nearest") for order in (1, 2))
         return np.ascontiguousarray(np.concatenate([bands, *deltas]).T, np.float32)
 
-    def augmented(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def augmented(self, x: np.ndarray, rng: np.random.Generator, may_stretch: bool) -> np.ndarray:
         """Up to 15% faster or slower, and with a tenth of the steps and of the bands hidden, at most."""
-        steps = max(1, round(len(x) * rng.uniform(0.85, 1.15)))
+        steps = max(1, round(len(x) * rng.uniform(0.85, 1.15))) if may_stretch else len(x)
         x = x[np.linspace(0, len(x) - 1, steps).round().astype(int)].reshape(steps, 3, _BANDS)
         for view in (x, x.T):
             width = rng.integers(len(view) // 10 + 1)
@@ -122,7 +122,7 @@ class EventEncoding(Encoding):
         kept = events.Events(*(column[inside] for column in found))
         return np.log1p(events.pooled_frames(kept, frame, steps, self.pool, False, self.sensor))
 
-    def augmented(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def augmented(self, x: np.ndarray, rng: np.random.Generator, may_stretch: bool) -> np.ndarray:
         """Moved by up to a sixteenth of each side."""
         if not has_frames(self.shape):
             return x

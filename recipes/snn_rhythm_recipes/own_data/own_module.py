@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import snn_rhythm as sr
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.families import OwnModule
-from snn_rhythm_recipes.models import pooled
+from snn_rhythm_recipes.models import lengths_of, pooled
 from snn_rhythm_recipes.user_code import failure
 
 
@@ -53,7 +53,7 @@ class OwnClassifier(nn.Module):
     def __init__(self, module: nn.Module, settings: OwnModule, classes: int) -> None:
         super().__init__()
         self.module, self.settings, self.classes = module, settings, classes
-        self.takes_lengths = "lengths" in inspect.signature(module.forward).parameters
+        self.takes_lengths = list(inspect.signature(module.forward).parameters)[1:2] == ["lengths"]
         self.is_causal = False
         """Whether it gives an output for each step, which later steps do not change."""
 
@@ -64,8 +64,12 @@ class OwnClassifier(nn.Module):
     def arranged(self, x: Tensor) -> Tensor:
         return x.transpose(0, 1).contiguous() if self.settings.batch_first else x
 
+    def arguments(self, x: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, ...]:
+        """For the module's call."""
+        return (self.arranged(x), lengths_of(x, lengths))[: 1 + self.takes_lengths]
+
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        lengths = torch.full(x.shape[1:2], len(x), device=x.device) if lengths is None else lengths
+        lengths = lengths_of(x, lengths)
         if self.takes_lengths or self.is_causal:
             return self._logits(x, lengths)
         groups = (lengths == length for length in lengths.unique())
@@ -75,9 +79,7 @@ class OwnClassifier(nn.Module):
     def outputs(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The module's own: [B, classes] or [steps, B, classes]."""
         sr.reset(self.module)
-        lengths = torch.full(x.shape[1:2], len(x), device=x.device) if lengths is None else lengths
-        call = self.__dict__.get("_fast", self.module)
-        y = call(self.arranged(x), lengths=lengths) if self.takes_lengths else call(self.arranged(x))
+        y = self.__dict__.get("_fast", self.module)(*self.arguments(x, lengths))
         y = y[0] if isinstance(y, tuple) else y
         y = torch.stack(y, dim=int(self.settings.batch_first)) if isinstance(y, list) else y
         if isinstance(y, Tensor) and y.ndim in (2, 3):

@@ -73,7 +73,7 @@ class Subject:
             )
         else:
             flow = analysis.gradient_flow(model, self.few[0], lambda y: y[len(y) * 9 // 10 :].square().mean())
-        return next(iter(flow.values()))
+        return next(iter(flow.values())).detach()
 
     def first_rhythm(self) -> sr.Rhythm:
         return next(module for module in self.model.modules() if isinstance(module, sr.Rhythm))

@@ -80,8 +80,7 @@ class DvsGesture(Task):
         return range(cls.hidden_layers(config)[0], len(config.model.widths) + 2 * config.data["convolutional"])
 
     def download(self, folder: Path) -> None:
-        for name, (number, md5) in _ARCHIVES.items():
-            fetch(_SOURCE + number, md5, folder / "DVSGesture", unpack=True, name=name)
+        download_gestures(folder)
 
     def load(self, folder: Path) -> dict[str, Split]:
         parts = {"train": _gestures(folder, "train")}
@@ -131,6 +130,12 @@ class DvsGesture(Task):
         if isinstance(config.rhythm, RampRule) and not config.control:
             ramp, neurons = config.rhythm.build(0, half, 0, None), next(n for n in layers if isinstance(n, sr.Gated))
             neurons.rhythm = sr.Rhythm.from_steps(*(steps.repeat(2) for steps in (ramp.period, ramp.on, ramp.shift)))
+
+
+def download_gestures(folder: Path) -> None:
+    """Fetch tonic's copy, to where `tonic.datasets.DVSGesture(folder)` looks for it."""
+    for name, (number, md5) in _ARCHIVES.items():
+        fetch(_SOURCE + number, md5, folder / "DVSGesture", unpack=True, name=name)
 
 
 class _PerPolarity(nn.Module):

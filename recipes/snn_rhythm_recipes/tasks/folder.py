@@ -59,6 +59,7 @@ class OwnData(Task):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._notes: list[str] = []
+        self._steps = ""
         self._example: Tensor | None = None
 
     @classmethod
@@ -88,20 +89,19 @@ class OwnData(Task):
             encodings.choose(sources, options.kind, options.step_ms, options.max_steps) if is_new else self.encoding
         )
         self._refuse_idle_options(listing, encoding)
-        # A user's module runs each length apart, and a change of speed would make many.
-        augment = options.augment and not (isinstance(self.config.model, OwnModule) and encoding.kind == "audio")
+        # A user's module may take one length only, or run each length apart.
+        may_stretch = not isinstance(self.config.model, OwnModule)
         splits = {
-            name: Recordings(part, self.labels, encoding, augment and name == "train") for name, part in parts.items()
+            name: Recordings(part, self.labels, encoding, options.augment and name == "train", may_stretch)
+            for name, part in parts.items()
         }
         lengths = self._read_all(splits, encoding, is_new)
         self.facts["encoding"] = encoding.model_dump(mode="json")
-        self._notes.append(
-            f"{encoding}{', standardised' * bool(encoding.mean)}; {min(lengths)} to {max(lengths)} steps"
-        )
+        self._steps = f"{min(lengths)} to {max(lengths)} steps"
         # The rhythm is fitted to a few training samples of the usual length.
         usual, train = statistics.median_low(lengths), splits["train"]
         nearest = np.argsort(np.abs(np.subtract(lengths, usual)), kind="stable")[:_EXAMPLES]
-        plain = Recordings(train.samples, self.labels, encoding, augment=False)
+        plain = Recordings(train.samples, self.labels, encoding)
         self._example = plain.batch(nearest, np.random.default_rng(0))[0][:usual]
         return dict(splits)
 
@@ -135,10 +135,10 @@ class OwnData(Task):
         network = settings.name if isinstance(settings, OwnModule) else f"{front}{settings.family} {settings.widths}"
         return "\n".join(
             [
-                *(f"Note: {note}" for note in self._notes[:-1]),
+                *(f"Note: {note}" for note in self._notes),
                 f"Classes: {len(self.labels)} ({names})",
                 "Samples: " + ", ".join(f"{len(split)} {name}" for name, split in splits.items()),
-                f"Encoding: {self._notes[-1]}",
+                f"Encoding: {self.encoding}{', standardised' * bool(self.encoding.mean)}; {self._steps}",
                 f"Network: {network}, {weights:,} parameters",
                 f"Rhythm:\n{sr.summary(model)}",
             ]
@@ -155,8 +155,9 @@ class OwnData(Task):
             config.refuse("data.test", "the data comes split")
         if encoding.kind != "events":
             config.refuse("data.step_ms", f"it is for events, and these are {encoding.kind}")
-        if encoding.kind == "arrays" and self.options.augment:
-            config.refuse("data.augment", "arrays are never varied")
+        is_varied = encoding.kind == "audio" or (encoding.kind == "events" and encodings.has_frames(encoding.shape))
+        if self.options.augment and not is_varied:
+            config.refuse("data.augment", "only audio and a camera's events are varied")
 
     def _read_all(self, splits: dict[str, Recordings], encoding: encodings.Encoding, is_new: bool) -> list[int]:
         """Meets any bad file before training does, and measures the training set. Gives that set's lengths."""
@@ -193,7 +194,7 @@ class OwnData(Task):
                 raise RecipeError(f"rhythm.rule would have no effect: {settings.name} has rhythms of its own")
             self.config.refuse("rhythm", f"{settings.name} has rhythms of its own")
         else:
-            self._gate(sr.ungate(model.module), None if self._example is None else model.arranged(self._example))
+            self._gate(sr.ungate(model.module), None if self._example is None else model.arguments(self._example))
         sr.reset(model)
         model.compile_module(self.config.engine)
         return model
@@ -215,7 +216,7 @@ class OwnData(Task):
         sr.reset(model.train())
         self.facts["causal"] = model.proves_causal(example)
 
-    def _gate(self, net: nn.Module, example: Tensor | None) -> None:
+    def _gate(self, net: nn.Module, example: Any) -> None:
         """A run that is reopened gates the layers that it had, and takes their rhythms from its weights."""
         rule = self.config.rhythm
         options: dict[str, Any] = {"reset_on_wake": rule.reset_on_wake}

@@ -6,7 +6,8 @@ tuned:
     widths: [128, 128]
     dropout: 0.1
     surrogate: {shape: triangular, width: 2.0}
-    leaky: {threshold: 1.0}
+    # Well within the surrogate's reach, so that a layer which starts silent on sparse input still learns.
+    leaky: {threshold: 0.5}
     adaptive: {threshold: 0.1, tau_mem: [10, 2]}
     dendritic: {branches: 2, threshold: 0.3}
   rhythm: {rule: auto}

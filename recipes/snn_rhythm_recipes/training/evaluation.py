@@ -12,6 +12,7 @@ from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.files import MissingDataError
 from snn_rhythm_recipes.data.splits import Split, fingerprints, loader
 from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.seeding import seeded
 from snn_rhythm_recipes.task import Supplied, Task, task_class
 from snn_rhythm_recipes.training.run_folder import RunFolder, load_weights
 from snn_rhythm_recipes.user_code import adopt
@@ -80,7 +81,8 @@ def open_task(
     if download:
         task.download(folder)
     try:
-        splits = task.load(folder)
+        with seeded(0):  # So that data with random parts is the same whenever it is opened.
+            splits = task.load(folder)
     except MissingDataError as error:
         raise RecipeError(f"{error}. {task.layout}") from None
     for name, split in splits.items():

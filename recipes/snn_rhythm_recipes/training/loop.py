@@ -2,14 +2,12 @@
 
 import logging
 import math
-import random
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
@@ -22,6 +20,7 @@ from snn_rhythm.gating import layer_seed
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.splits import Split, batches_per_epoch, loader
 from snn_rhythm_recipes.errors import DivergedError, RecipeError
+from snn_rhythm_recipes.seeding import seed_all
 from snn_rhythm_recipes.task import Task
 from snn_rhythm_recipes.training.evaluation import pick_device, score
 from snn_rhythm_recipes.training.optimization import build_optimizer, build_schedule
@@ -115,7 +114,7 @@ class Training:
             while not self.is_over:
                 began, losses, epoch = time.perf_counter(), [], len(self.history)
                 bar.set_description(f"epoch {epoch + 1}/{self.config.epochs}", refresh=False)
-                _seed_all(layer_seed(self.config.seed, epoch) + self.fabric.global_rank)
+                seed_all(layer_seed(self.config.seed, epoch) + self.fabric.global_rank)
                 batches = loader(
                     self.splits["train"], self.config, epoch, self.fabric.global_rank, self.fabric.world_size
                 )
@@ -190,10 +189,3 @@ def _advance(schedule: torch.optim.lr_scheduler.LRScheduler, step: int) -> None:
         warnings.filterwarnings("ignore", r".*`lr_scheduler.step\(\)`")  # A resumed run catches up before it updates.
         while schedule.last_epoch < step:
             schedule.step()
-
-
-def _seed_all(seed: int) -> None:
-    """A user's dataset may draw from any of these."""
-    torch.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
