@@ -1,11 +1,14 @@
 """The `snn-rhythm` command."""
 
+import io
 import sys
 
 from snn_rhythm_recipes.errors import RecipeError, naming_missing_extra
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a file in a code page that lacks most labels.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         with naming_missing_extra():
             from snn_rhythm_recipes.cli import app

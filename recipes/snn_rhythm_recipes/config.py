@@ -1,5 +1,6 @@
 """Every setting of a run, typed. Each model family adds its own, in `families`."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -28,9 +29,9 @@ from snn_rhythm_recipes.errors import RecipeError
 
 
 def _as_range(value: Any) -> Any:
-    if isinstance(value, str | dict):
+    if isinstance(value, dict) or (isinstance(value, str) and not re.fullmatch(r"[\d.]+(e-?\d+)?", value)):
         raise ValueError(f"expected a number or [low, high], got {value!r}")
-    return (value, value) if isinstance(value, int | float) else value
+    return (value, value) if isinstance(value, int | float | str) else value
 
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -1,5 +1,6 @@
 """The paper's model families. Each has the settings that it uses, and no others."""
 
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -59,6 +60,8 @@ class Recurrent(ModelConfig):
     def check(self, config: Config, layers: Sequence[int]) -> None:
         super().check(config, layers)
         config.refuse_other_layers("model.recurrent", self.recurrent, layers)
+        if self.recurrent and not set(self.recurrent) & set(layers):
+            print(f"warning: no layer recurs, as the preset's model.recurrent is {self.recurrent}", file=sys.stderr)
 
 
 class Normalizable(ModelConfig):

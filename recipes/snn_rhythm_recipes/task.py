@@ -107,6 +107,10 @@ class Task(ABC):
         """What to tell the user before training starts."""
         return ""
 
+    def unpadded(self, batch: Batch) -> Batch:
+        """A part of `batch` that has no padding, for measures that see every step."""
+        return batch
+
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(batch[0])
 

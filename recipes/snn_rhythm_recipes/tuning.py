@@ -54,7 +54,7 @@ def tune(config: Config, trials: int, out: Path | None, supplied: Supplied) -> N
     print("Each trial has a sampled rhythm of its own, in place of the preset's or the config file's.")
     task, splits = open_task(config, supplied=supplied)
     count = min(splits["validation"].batch_size or _COUNTED_SAMPLES, len(splits["validation"]))
-    x = splits["validation"].batch(np.arange(count), np.random.default_rng(0))[0]
+    x = task.unpadded(splits["validation"].batch(np.arange(count), np.random.default_rng(0)))[0]
 
     def objective(trial: Trial) -> tuple[float, float]:
         trial_config = _suggest(trial, config)

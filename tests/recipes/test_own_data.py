@@ -219,6 +219,23 @@ def test_a_fault_in_a_manifest_is_named(arrays, old, new, message):
         opened("data/list.csv")
 
 
+def test_tables_for_each_split_may_list_bare_names():
+    for split, takes in (("Train", range(4)), ("test", [4])):
+        names = {f"{name}{take}.npy": name for name in "ab" for take in takes}
+        Path("data/clips").mkdir(parents=True, exist_ok=True)
+        for file in names:
+            np.save(f"data/clips/{file}", synthetic.pulses(0, int(file[:2], 16)))
+        Path(f"data/{split}.csv").write_text(
+            "path,class\n" + "".join(f"{file},{name}\n" for file, name in names.items())
+        )
+    assert listed("data")["test"] == [("clips/a4.npy", "a"), ("clips/b4.npy", "b")]
+
+
+def test_a_class_may_be_called_train(arrays):
+    Path("data/a").rename("data/train")
+    assert opened("data")[0].labels == ["b", "train"]
+
+
 def test_labels_in_another_case_are_one_class_unless_told_otherwise(arrays):
     Path("data/list.csv").write_text(table().replace("0.npy,a", "0.npy,A"))
     assert opened("data")[0].labels == ["a", "b"]

@@ -21,7 +21,7 @@ class MissingDataError(RecipeError):
 
 def folded(name: str) -> str:
     """A name without its letter case, and however a system composes its accents."""
-    return normalize("NFC", name).casefold()
+    return normalize("NFKC", name).casefold()
 
 
 def entries(folder: Path, *patterns: str) -> list[Path]:

@@ -38,7 +38,7 @@ def read_manifest(path: Path, split: str | None = None) -> Listing:
     """`split` is that of all its rows, where each split has a table of its own."""
     if (table := _table(path)) is None:
         raise RecipeError(f"{path} has no header with the columns file and label")
-    locate, samples = Locator(path.parent), []
+    locate, beside, samples = Locator(path.parent), subfolders(path.parent), []
     with reading(path):
         for line, row in table.rows:
             if row == table.header:  # Tables that were joined.
@@ -52,7 +52,7 @@ def read_manifest(path: Path, split: str | None = None) -> Listing:
                 raise RecipeError(f"{where} has no {blank[0]}")
             if "split" in cells and split_named(cells["split"]) is None:
                 raise RecipeError(f"{where} has the split {cells['split']!r}; expected train, validation or test")
-            file = locate(cells["file"]) or _in_subfolder(path.parent, cells["file"], where)
+            file = locate(cells["file"]) or _in_one_of(beside, cells["file"], where)
             if file.suffix.lower() not in ENDINGS:
                 raise RecipeError(f"{where} names {cells['file']}; the files that can be read are {' '.join(ENDINGS)}")
             own_split = split_named(cells["split"]) if "split" in cells else split
@@ -64,11 +64,11 @@ def read_manifest(path: Path, split: str | None = None) -> Listing:
     return Listing(samples, [f"{path.name}: {used}" + (f"; not used: {', '.join(unused)}" if unused else "")])
 
 
-def _in_subfolder(folder: Path, name: str, where: str) -> Path:
+def _in_one_of(folders: list[Path], name: str, where: str) -> Path:
     """Many datasets keep their table beside a folder such as audio/, and list bare names."""
-    found = [inner / name for inner in subfolders(folder) if Locator(inner)(name) == inner / name]
+    found = [folder / name for folder in folders if (folder / name).is_file()]
     if len(found) != 1:
-        raise RecipeError(f"{where} names {name}, which is {'in several folders of' if found else 'not in'} {folder}")
+        raise RecipeError(f"{where} names {name}, which is {'in several folders' if found else 'not in its folder'}")
     return found[0]
 
 

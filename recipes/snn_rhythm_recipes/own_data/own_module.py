@@ -54,6 +54,7 @@ class OwnClassifier(nn.Module):
         super().__init__()
         self.module, self.settings, self.classes = module, settings, classes
         self.takes_lengths = list(inspect.signature(module.forward).parameters)[1:2] == ["lengths"]
+        self.pooling, self.skip = settings.pooling, 0
         self.is_causal = False
         """Whether it gives an output for each step, which later steps do not change."""
 
@@ -111,4 +112,4 @@ class OwnClassifier(nn.Module):
         y = self.outputs(x, lengths)
         if y.ndim == 3 and len(y) != len(x) and (lengths != len(x)).any():
             raise RecipeError(f"{self.settings.name} takes lengths, so it must give logits, or an output for each step")
-        return y if y.ndim == 2 else pooled(y, self.settings.pooling, lengths if len(y) == len(x) else None)
+        return y if y.ndim == 2 else pooled(y, self.pooling, lengths if len(y) == len(x) else None, self.skip)

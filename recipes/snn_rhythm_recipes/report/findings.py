@@ -41,7 +41,7 @@ class Subject:
         split = splits["validation"]
         chosen = np.random.default_rng(0).permutation(len(split))[: min(samples, split.batch_size or samples)]
         batch, few = (split.batch(part, np.random.default_rng(0)) for part in (chosen, chosen[:TRACED_SAMPLES]))
-        return cls(name, path, task, load(path, code=code), RunFolder(path).read_result(), batch, few)
+        return cls(name, path, task, load(path, code=code), RunFolder(path).read_result(), batch, task.unpadded(few))
 
     def score(self, model: nn.Module, x: Tensor) -> float:
         scores = self.task.score(model, (x, *self.batch[1:]))

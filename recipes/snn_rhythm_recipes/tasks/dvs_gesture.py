@@ -126,7 +126,12 @@ class DvsGesture(Task):
     def _split_by_polarity(self, layers: list[nn.Module]) -> None:
         """Make the first layer two, as the authors have: each with its own weights and its own ramp."""
         config, half = self.config, self.config.model.widths[0] // 2
-        layers[1] = sr.FoldTime(_PerPolarity([config.model.synapses(_SIDE**2, half)[0] for _ in range(2)]))
+        halves = [nn.Linear(_SIDE**2, half) for _ in range(2)]
+        if isinstance(config.model, Adaptive):
+            for linear in halves:
+                nn.init.xavier_uniform_(linear.weight)
+                nn.init.zeros_(linear.bias)
+        layers[1] = sr.FoldTime(_PerPolarity(halves))
         if isinstance(config.rhythm, RampRule) and not config.control:
             ramp, neurons = config.rhythm.build(0, half, 0, None), next(n for n in layers if isinstance(n, sr.Gated))
             neurons.rhythm = sr.Rhythm.from_steps(*(steps.repeat(2) for steps in (ramp.period, ramp.on, ramp.shift)))
@@ -141,7 +146,7 @@ def download_gestures(folder: Path) -> None:
 class _PerPolarity(nn.Module):
     """Each polarity feeds its own half of the layer."""
 
-    def __init__(self, halves: list[nn.Module]) -> None:
+    def __init__(self, halves: list[nn.Linear]) -> None:
         super().__init__()
         self.halves = nn.ModuleList(halves)
 

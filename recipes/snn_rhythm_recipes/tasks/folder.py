@@ -125,6 +125,12 @@ class OwnData(Task):
         model.labels, model.encode = self.labels, self.encoding
         return model
 
+    def unpadded(self, batch: Batch) -> Batch:
+        """The longer half of the samples, cut to the median length."""
+        (x, labels, lengths), usual = batch, int(batch[2].median())
+        kept = lengths >= usual
+        return x[:usual, kept], labels[kept], lengths[kept].clamp(max=usual)
+
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(batch[0], batch[2])
 

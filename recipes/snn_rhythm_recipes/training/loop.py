@@ -39,12 +39,13 @@ def build_fabric(config: Config) -> Fabric:
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     # Given only its name, Fabric would turn float16 into bfloat16 on a CPU.
     scaler = torch.amp.GradScaler(device.type) if config.precision == "16-mixed" else None
+    # Every rank builds the same buffers from the seed. A user's module may leave parameters unused.
+    sharing: dict[str, Any] = {"broadcast_buffers": False, "find_unused_parameters": config.model.family == "module"}
     return Fabric(
         accelerator=device.type,
         devices=config.devices,
         num_nodes=config.nodes,
-        # Every rank builds the same buffers from the seed. A user's module may leave parameters unused.
-        strategy=DDPStrategy(broadcast_buffers=False, find_unused_parameters=True) if ranks > 1 else "auto",
+        strategy=DDPStrategy(**sharing) if ranks > 1 else "auto",
         plugins=None if config.precision == "32-true" else MixedPrecision(config.precision, device.type, scaler),
     )
 

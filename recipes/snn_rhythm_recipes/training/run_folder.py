@@ -49,7 +49,7 @@ def claimed(folder: Path) -> Iterator[None]:
 def require_outside_runs(folder: Path) -> None:
     """Refuse a folder for several runs that is itself a run, or lies in one."""
     for path in (folder.resolve(), *folder.resolve().parents):
-        if RunFolder(path).config_file.is_file() and RunFolder(path).last_checkpoint.parent.is_dir():
+        if all((path / name).exists() for name in ("config.yaml", "metrics.csv", "checkpoints")):
             raise RecipeError(f"{path} holds a run, and nothing is written into it. Choose another --out.")
 
 
