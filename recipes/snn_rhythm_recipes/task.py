@@ -65,6 +65,8 @@ class Task(ABC):
     @classmethod
     def check_family(cls, task: str, family: str) -> None:
         suited = [*cls.families, *(name for name in FAMILIES.names() if name not in BUNDLED)]
+        if family == "module" and family not in suited:
+            raise RecipeError(f"your own module trains on the folder task, or on a Dataset, and not on {task}")
         if family not in suited:
             raise RecipeError(f"model.family: {unknown(f'family for {task}', family, suited)}")
 

@@ -12,7 +12,7 @@ import pytest
 import soundfile
 import synthetic
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from runs import result
 
@@ -247,6 +247,13 @@ def test_a_copy_of_a_training_file_in_the_test_set_is_refused(arrays):
     shutil.copy("data/a/0.npy", "data/a/9.npy")
     with pytest.raises(RecipeError, match=r"same recording is in both the train set \(.*0\.npy\) and the test set"):
         opened("data")
+    assert len(opened("data", **{"data.allow_copies": True})[1]["test"]) == 4
+
+
+def test_a_class_of_one_repeated_file_is_pointed_out(cli, arrays):
+    for take in range(1, 10):
+        shutil.copy("data/a/0.npy", f"data/a/{take}.npy")
+    assert "all files of the class 'a' are the same" in cli("train", "folder", "--data", "data", "--epochs", 1)
 
 
 @given(
@@ -259,6 +266,7 @@ def test_no_group_and_no_copy_is_ever_split(rows):
         Sample(Path(str(i)), label, None, group and str(group), f"{label}{content}")
         for i, (label, group, content) in enumerate(rows)
     ]
+    assume(all(len({each.digest for each in samples if each.label == label}) != 1 for label in "abc"))
     try:
         parts = divide(Listing(samples), 0.15, 0.15)
     except RecipeError as error:

@@ -150,4 +150,4 @@ def _visible(folder: Path) -> list[os.DirEntry]:
         return []
     with reading(folder), os.scandir(folder) as found:
         visible = [entry for entry in found if not entry.name.startswith(_LITTER)]
-    return sorted(visible, key=lambda entry: (entry.name.lower(), entry.name))
+    return sorted(visible, key=lambda entry: entry.name)

@@ -26,15 +26,15 @@ def settle_classes(listing: Listing, match_case: bool) -> list[str]:
     return sorted(set(names.values()), key=lambda name: (len(name) if name.isdecimal() else np.inf, folded(name), name))
 
 
-def divide(listing: Listing, validation: float, test: float) -> dict[str, list[Sample]]:
+def divide(listing: Listing, validation: float, test: float, allow_copies: bool = False) -> dict[str, list[Sample]]:
     """The user's splits, with about these shares of each class held out for those that are missing.
 
     A test set is made only where the user made no split. The choice is the same for every seed.
     """
     samples, given = listing.samples, {sample.split for sample in listing.samples}
-    units = _units(samples)
-    for unit in units:
-        _require_one_split(unit)
+    telling = set() if allow_copies else _telling_contents(listing)
+    _require_one_split(samples, telling)
+    units = _units(samples, telling)
     parts = {name: [sample for sample in samples if (sample.split or "train") == name] for name in SPLITS}
     pool = [unit for unit in units if (unit[0].split or "train") == "train"]
     order = np.random.default_rng(0).permutation(len(pool))
@@ -57,32 +57,46 @@ def divide(listing: Listing, validation: float, test: float) -> dict[str, list[S
     return {name: part for name, part in parts.items() if part}
 
 
-def _units(samples: list[Sample]) -> list[list[Sample]]:
-    """Sets that must stay together: a group's samples, and a recording's copies.
+def _telling_contents(listing: Listing) -> set[str]:
+    """The digests whose copy in another split would give its label away.
 
-    A content that stands under several labels, such as digital silence, gives none of them away.
+    One that stands under several labels, such as digital silence, does not. A class that is one pattern repeated
+    cannot be held out at all, and the user is told.
     """
     labels: dict[str, set[str]] = defaultdict(set)
-    for sample in samples:
-        labels[sample.digest].add(sample.label)
+    contents: dict[str, Counter] = defaultdict(Counter)
+    for sample in listing.samples:
+        if sample.digest:
+            labels[sample.digest].add(sample.label)
+            contents[sample.label][sample.digest] += 1
+    if patterns := {label for label, counts in contents.items() if len(counts) == 1 and counts.total() > 2}:
+        listing.notes.append(f"all files of the class {min(patterns)!r} are the same, so its score shows only memory")
+    return {digest for digest, own in labels.items() if len(own) == 1 and not own & patterns}
+
+
+def _units(samples: list[Sample], telling: set[str]) -> list[list[Sample]]:
+    """Sets that must stay together: a group's samples, and the copies of a `telling` content."""
     sets, first = nx.utils.UnionFind(range(len(samples))), {}  # type: ignore[var-annotated]
     for index, sample in enumerate(samples):
-        for tie in (("group", sample.group), ("copy", len(labels[sample.digest]) == 1 and sample.digest)):
-            if tie[1]:
-                sets.union(first.setdefault(tie, index), index)
+        for tie in _ties(sample, telling):
+            sets.union(first.setdefault(tie, index), index)
     return [[samples[index] for index in unit] for unit in sorted(map(sorted, sets.to_sets()))]
 
 
-def _require_one_split(unit: list[Sample]) -> None:
-    if len({sample.split for sample in unit}) == 1:
-        return
-    first: dict[tuple[str, str | None], Sample] = {}
-    for sample in unit:
-        for kind, tie in (("group", sample.group), ("copy", sample.digest)):
-            if tie and (other := first.setdefault((kind, tie), sample)).split != sample.split:
-                what = f"the group {tie!r}" if kind == "group" else "the same recording"
-                places = (f"the {each.split} set ({each.source})" for each in (other, sample))
-                raise RecipeError(f"{what} is in both {' and '.join(places)}")
+def _ties(sample: Sample, telling: set[str]) -> list[tuple[str, str]]:
+    """What binds a sample to others: its group, and its content."""
+    return [("group", sample.group or "")] * bool(sample.group) + [("copy", sample.digest)] * (sample.digest in telling)
+
+
+def _require_one_split(samples: list[Sample], telling: set[str]) -> None:
+    first: dict[tuple[str, str], Sample] = {}
+    for sample in samples:
+        for kind, tie in _ties(sample, telling):
+            if (other := first.setdefault((kind, tie), sample)).split != sample.split:
+                places = " and ".join(f"the {each.split} set ({each.source})" for each in (other, sample))
+                if kind == "group":
+                    raise RecipeError(f"the group {tie!r} is in both {places}")
+                raise RecipeError(f"the same recording is in both {places}. If that is meant: data.allow_copies=true")
 
 
 def _held_out(pool: list[list[Sample]], wanted: dict[str, float]) -> tuple[list[list[Sample]], list[list[Sample]]]:

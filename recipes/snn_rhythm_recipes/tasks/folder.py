@@ -53,6 +53,8 @@ class OwnData(Task):
         """Give each feature zero mean and unit deviation. By default that is done to all but spikes and events."""
         augment: bool = True
         """Vary audio and event frames at random in training."""
+        allow_copies: bool = False
+        """Whether equal files may lie in different splits, as synthetic ones can by chance."""
         match_case: bool = False
         """Whether labels that differ only in letter case are different classes."""
 
@@ -82,7 +84,7 @@ class OwnData(Task):
         self.labels, self._notes = settle_classes(listing, options.match_case), listing.notes
         if len(self.labels) < 2:
             raise RecipeError(f"at least two classes are needed, and the data has {self.labels}. {self.layout}")
-        parts = divide(listing, options.validation, options.test)
+        parts = divide(listing, options.validation, options.test, options.allow_copies)
         is_new = "encoding" not in self.facts
         sources = [sample.source for sample in listing.samples]
         encoding = (
@@ -153,7 +155,7 @@ class OwnData(Task):
     def _refuse_idle_options(self, listing: Listing, encoding: encodings.Encoding) -> None:
         config, given = self.config, {sample.split for sample in listing.samples}
         if self.supplied.datasets is not None:
-            for key in ("data_dir", "data.match_case"):
+            for key in ("data_dir", "data.match_case", "data.allow_copies"):
                 config.refuse(key, "the data is a dataset")
         if "validation" in given:
             config.refuse("data.validation", "the data has a validation set")
