@@ -26,7 +26,7 @@ class SampleCache:
         places = np.flatnonzero(values)
         is_sparse = 3 * len(places) < len(values)
         header = np.array([len(places) if is_sparse else _DENSE, sample.ndim, *sample.shape], np.int64)
-        parts = [header, places, values[places]] if is_sparse else [header, values]
+        parts: list[np.ndarray] = [header, places, values[places]] if is_sparse else [header, values]
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             draft = Path(scratch, "draft")

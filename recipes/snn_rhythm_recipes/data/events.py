@@ -67,6 +67,8 @@ def read_events(path: Path) -> Events:
     if path.suffix.lower() == ".npy":
         with reading(path):
             return events_from(np.load(path, allow_pickle=False))
+    if path.suffix.lower() not in (".bin", ".aedat"):
+        raise RecipeError(f"{path} is no recording of events: expected .bin, .aedat or .npy")
     return read_bin(path) if path.suffix.lower() == ".bin" else read_aedat(path)
 
 

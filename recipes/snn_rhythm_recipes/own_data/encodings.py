@@ -204,7 +204,8 @@ def _kind_of(sources: Sequence[Source]) -> Kind:
         if sum(tables) >= len(tables) / 2:
             return "events"
     if len(examples) > 1:
-        raise RecipeError("{} and {} are different kinds of recording".format(*examples.values()))
+        odd = examples.pop("audio" if "audio" in examples else "events")
+        raise RecipeError(f"{odd} and {next(iter(examples.values()))} are different kinds of recording")
     return "arrays"
 
 
