@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import snn_rhythm as sr
@@ -33,23 +32,16 @@ class Classifier(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """`lengths`, [B], are the steps of each sample before its padding."""
-        return pooled(self.net(x if self.order is None else x[self.order]), self.pooling, lengths, self.skip)
-
-
-def lengths_of(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """[B], on the device of `x`, [T, B, ...]. None stands for no padding."""
-    return torch.full(x.shape[1:2], len(x), device=x.device) if lengths is None else lengths.to(x.device)
+        return pooled(self.net(x if self.order is None else x[self.order], lengths), self.pooling, lengths, self.skip)
 
 
 def pooled(y: Tensor, pooling: str, lengths: Tensor | None = None, skip: int = 0) -> Tensor:
-    """[T, B, classes] to [B, classes], over each sample's own steps. One no longer than `skip` keeps them all."""
-    lengths = lengths_of(y, lengths)
-    if pooling == "last":
-        return y[lengths - 1, torch.arange(len(lengths), device=y.device)]
-    steps = torch.arange(len(y), device=y.device)[:, None]
-    counted = ((steps < lengths) & ((steps >= skip) | (lengths <= skip)))[..., None]
-    total = torch.where(counted, y if pooling == "mean" else y.softmax(dim=-1), 0).sum(dim=0)
-    return total / counted.sum(dim=0) if pooling == "mean" else total
+    """[T, B, classes] to [B, classes], over each sample's own steps. `skip` holds only if all are longer."""
+    if 0 < skip < (len(y) if lengths is None else lengths.min()):
+        y, lengths = y[skip:], None if lengths is None else lengths - skip
+    if pooling == "softmax-sum":
+        return sr.Pool("sum")(y.softmax(dim=-1), lengths)
+    return sr.Pool("last" if pooling == "last" else "mean")(y, lengths)
 
 
 def hidden_layers(config: Config, inputs: int, length: int | None = None) -> list[nn.Module]:

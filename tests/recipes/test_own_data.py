@@ -138,6 +138,12 @@ def test_padding_never_reaches_a_loss_or_a_gradient(arrays, pooling):
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses))
 
 
+def test_padding_never_reaches_a_batch_norm(arrays):
+    task, splits = opened("data", **{"model.batch_norm": True, "model.dropout": 0, "model.widths": [16, 16]})
+    model, (x, _, lengths) = task.build_model(), next(iter(loader(splits["train"], task.config)))
+    torch.testing.assert_close(model(torch.cat([x, 9 + x]), lengths), model(x, lengths))
+
+
 @pytest.mark.parametrize("family", [name for name in task_class("folder").families if name != "module"])
 def test_every_family_builds_and_its_control_differs_only_in_the_gate(arrays, family):
     models = []

@@ -160,7 +160,7 @@ def test_every_setting_of_a_network_changes_it_or_is_refused(task):
         )
 
     for family, rule in zip(task_class(task).families, itertools.cycle(["sample", "ramp", "pulse"])):
-        base = {"model.family": family, "rhythm.rule": rule, "rhythm.period": [20, 40]}
+        base = {"model.family": family, "rhythm.rule": rule, "rhythm.period": [20, 41]}
         usual, network = built(base)
         for key, value in CHANGES.items():
             try:

@@ -29,7 +29,7 @@ SMALL = ["model.widths=[6]", "batch_size=4", "limit_batches=2"]
 TASK_OPTIONS = {
     "shd": ["data.steps=30", "model.dendritic.branches=2"],
     "dvs-gesture": ["data.steps=20", "model.recurrent=[0]"],
-    "ptb": ["data.embedding=5"],
+    "ptb": ["data.embedding=5", "data.steps=40"],
     "ndns": ["data.seconds=0.25"],
     "store-recall": ["data.sequences=8"],
 }

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import snn_rhythm as sr
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.families import OwnModule
-from snn_rhythm_recipes.models import lengths_of, pooled
+from snn_rhythm_recipes.models import pooled
 from snn_rhythm_recipes.user_code import failure
 
 
@@ -43,6 +43,11 @@ def construct(code: Any, settings: OwnModule, shape: tuple[int, ...], classes: i
     return module
 
 
+def lengths_of(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """None stands for a batch [T, B, ...] with no padding."""
+    return torch.full(x.shape[1:2], len(x), device=x.device) if lengths is None else lengths
+
+
 class OwnClassifier(nn.Module):
     """[T, B, ...] to logits [B, classes], by a `module` that gives logits, or outputs for each step.
 
@@ -57,10 +62,6 @@ class OwnClassifier(nn.Module):
         self.pooling, self.skip = settings.pooling, 0
         self.is_causal = False
         """Whether it gives an output for each step, which later steps do not change."""
-
-    def compile_module(self, engine: Any) -> None:
-        # Kept out of the registered modules, so that each parameter stands once in the state dict.
-        self.__dict__["_fast"] = sr.compile(self.module, engine=engine)
 
     def arranged(self, x: Tensor) -> Tensor:
         return x.transpose(0, 1).contiguous() if self.settings.batch_first else x
@@ -80,7 +81,7 @@ class OwnClassifier(nn.Module):
     def outputs(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The module's own: [B, classes] or [steps, B, classes]."""
         sr.reset(self.module)
-        y = self.__dict__.get("_fast", self.module)(*self.arguments(x, lengths))
+        y = self.module(*self.arguments(x, lengths))
         y = y[0] if isinstance(y, tuple) else y
         y = torch.stack(y, dim=int(self.settings.batch_first)) if isinstance(y, list) else y
         if isinstance(y, Tensor) and y.ndim in (2, 3):

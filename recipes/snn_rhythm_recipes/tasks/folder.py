@@ -67,8 +67,6 @@ class OwnData(Task):
     @classmethod
     def check_settings(cls, config: Config) -> None:
         super().check_settings(config)
-        if getattr(config.model, "batch_norm", False):
-            raise RecipeError("model.batch_norm: padding would reach its statistics, and the inputs are standardised")
         if isinstance(config.model, OwnModule):
             config.refuse("rhythm.layer_periods", "your module's layers have no numbers")
             if config.rhythm.rule not in ("auto", "sample"):
@@ -204,7 +202,7 @@ class OwnData(Task):
         else:
             self._gate(sr.ungate(model.module), None if self._example is None else model.arguments(self._example))
         sr.reset(model)
-        model.compile_module(self.config.engine)
+        model.module = sr.compile(model.module, engine=self.config.engine)
         return model
 
     def _try_out(self, model: OwnClassifier, example: Tensor) -> None:
