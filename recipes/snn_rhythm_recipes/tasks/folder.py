@@ -61,7 +61,7 @@ class OwnData(Task):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._notes: list[str] = []
-        self._steps = ""
+        self._steps = (0, 0)
         self._example: Tensor | None = None
 
     @classmethod
@@ -97,7 +97,7 @@ class OwnData(Task):
         }
         lengths = self._read_all(splits, encoding, is_new)
         self.facts["encoding"] = encoding.model_dump(mode="json")
-        self._steps = f"{min(lengths)} to {max(lengths)} steps"
+        self._steps = min(lengths), max(lengths)
         # The rhythm is fitted to a few training samples of the usual length.
         usual, train = statistics.median_low(lengths), splits["train"]
         nearest = np.argsort(np.abs(np.subtract(lengths, usual)), kind="stable")[:_EXAMPLES]
@@ -139,12 +139,15 @@ class OwnData(Task):
         settings, weights = self.config.model, sum(weight.numel() for weight in model.parameters())
         front = "two convolutions and " * encodings.has_frames(self.encoding.shape)
         network = settings.name if isinstance(settings, OwnModule) else f"{front}{settings.family} {settings.widths}"
+        is_apart = isinstance(model, OwnClassifier) and not (model.takes_lengths or model.is_causal)
+        slow = f"{network} runs each length apart, which is slow; outputs for each step, or a `lengths` parameter, avoid it"
         return "\n".join(
             [
-                *(f"Note: {note}" for note in self._notes),
+                *(f"Note: {note}" for note in self._notes + [slow] * (is_apart and self._steps[0] < self._steps[1])),
                 f"Classes: {len(self.labels)} ({names})",
                 "Samples: " + ", ".join(f"{len(split)} {name}" for name, split in splits.items()),
-                f"Encoding: {self.encoding}{', standardised' * bool(self.encoding.mean)}; {self._steps}",
+                f"Encoding: {self.encoding}{', standardised' * bool(self.encoding.mean)}",
+                "Steps: {} to {}".format(*self._steps),
                 f"Network: {network}, {weights:,} parameters",
                 f"Rhythm:\n{sr.summary(model)}",
             ]
