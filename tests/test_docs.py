@@ -14,11 +14,13 @@ import torch
 
 from snn_rhythm_recipes.__main__ import main
 from snn_rhythm_recipes.benchmark import cases, runner
+from snn_rhythm_recipes.families import FAMILIES
+from snn_rhythm_recipes.task import TASKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Commands run as they are written, but on synthetic data and with very little work.
-SHRUNK = ["--epochs", "1", "model.widths=[6]", "batch_size=4", "limit_batches=1"]
+SHRUNK = ["--epochs", "1", "batch_size=4", "limit_batches=1"]
 
 
 def snippets(page):
@@ -31,10 +33,17 @@ def run_command(line, monkeypatch):
         return  # Installing and testing, which .ci/run does.
     if words[1] in ("train", "tune"):
         words += SHRUNK + ["--trials", "1"] * (words[1] == "tune")
+        words += (
+            []
+            if any(".py:Net" in word for word in words)
+            else ["model.widths=[6,6]" if "folder" in words else "model.widths=[6]"]
+        )
         if "--data" in words:
             folder = Path(words[words.index("--data") + 1])
             folder.mkdir(parents=True, exist_ok=True)
             synthetic.MAKERS[words[2]](folder)
+    elif words[1] == "resume":
+        words += ["--epochs", "2"]
     monkeypatch.setattr(sys, "argv", [word for word in words if word != "--download"])
     with pytest.raises(SystemExit) as stop:
         main()
@@ -47,7 +56,8 @@ def test_every_snippet_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "cache")
-    monkeypatch.setattr("snn_rhythm_recipes.task._registered", {})
+    monkeypatch.setattr(TASKS, "registered", {})
+    monkeypatch.setattr(FAMILIES, "registered", dict(FAMILIES.registered))
     monkeypatch.setattr(
         runner, "SUITES", {name: [cases.Case(widths=(1, 4, 3), steps=9, batch=2, rivals=())] for name in runner.SUITES}
     )

@@ -5,12 +5,16 @@ import pytest
 import synthetic
 
 from snn_rhythm_recipes.__main__ import main
+from snn_rhythm_recipes.families import FAMILIES
+from snn_rhythm_recipes.task import TASKS
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(TASKS, "registered", {})
+    monkeypatch.setattr(FAMILIES, "registered", dict(FAMILIES.registered))
 
 
 @pytest.fixture
@@ -27,6 +31,12 @@ def cli(monkeypatch, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def ecg(dataset):
+    """The words of a very small run."""
+    return ["train", "ecg", "--data", dataset("ecg"), "model.widths=[6]", "batch_size=4", "limit_batches=2"]
 
 
 @pytest.fixture
