@@ -12,6 +12,7 @@ from snn_rhythm.registry import register, register_adapter
 from snn_rhythm.rhythm import Rhythm
 from snn_rhythm.sequential import Sequential, StreamState
 from snn_rhythm.step import Observation
+from snn_rhythm.stepping import Step
 
 __all__ = [
     "Adapter",
@@ -24,6 +25,7 @@ __all__ = [
     "Role",
     "Sequential",
     "StateOf",
+    "Step",
     "StreamState",
     "UnsupportedNeuronError",
     "compile",

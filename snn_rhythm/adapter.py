@@ -32,8 +32,8 @@ class Role(enum.Enum):
 class Stepper(Protocol):
     """What `compile` lends an adapter while it records a call, on tensors that have no data."""
 
-    def advance(self, x: Tensor, state: State, t: int | Tensor | None) -> tuple[Tensor, State]:
-        """Record one step, from a state whose variables all have the full shape."""
+    def advance(self, x: Tensor, state: State, t: int | Tensor | None = None) -> tuple[Tensor, State]:
+        """Record one step, from a state whose variables all have the full shape. `t` overrides the state's step."""
 
     def rehearse(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(*arguments)` on real zeros, once for each form of the arguments."""
@@ -43,7 +43,7 @@ class Adapter(ABC):
     """Presents a neuron class as a function from an input and a state to an output and a state.
 
     Inputs are one step, [B, ...]. A state maps names to tensors of one shape, [B, *features]. Most adapters
-    extend one of the two calling conventions in `snn_rhythm.conventions`.
+    extend one of the calling conventions in `snn_rhythm.conventions`.
     """
 
     mixin: type["Gated"]
@@ -64,7 +64,7 @@ class Adapter(ABC):
         """One step of the bare dynamics, with nothing held. Changes neither `neuron` nor `state`."""
 
     @abstractmethod
-    def call(self, neuron: nn.Module, x: Tensor, state: State, t: int) -> tuple[Tensor, State]:
+    def call(self, neuron: nn.Module, x: Tensor, state: State, t: int | Tensor) -> tuple[Tensor, State]:
         """Step `t` through the module's own `__call__`, with its hooks and, if it has one, its gate."""
 
     def check(self, neuron: nn.Module) -> None:  # noqa: B027
@@ -127,7 +127,6 @@ class Gated(nn.Module):
 
     def phase_at(self, t: int | Tensor, features: tuple[int, ...]) -> Phase:
         """The gate at step `t`, for a layer of shape `features`."""
-        _refuse_nir_export()
         rhythm = private.children_of(self)["rhythm"]
         if private.is_transforming():
             private.admit_thin_subclasses()
@@ -170,13 +169,3 @@ def features_of(state: State) -> tuple[int, ...]:
     """The layer's shape without the batch. One-dimensional state has no batch axis."""
     shape = tuple(next(iter(state.values())).shape)
     return shape[1:] if len(shape) > 1 else shape
-
-
-def _refuse_nir_export() -> None:
-    # nirtorch finds a model's graph by running it with Module.__call__ replaced. Exporters then go by isinstance,
-    # and would write a gated neuron out as a plain one.
-    if not torch.compiler.is_compiling() and nn.Module.__call__.__module__.startswith("nirtorch"):
-        raise UnsupportedNeuronError(
-            "NIR has no node for a rhythm, so the exported model would behave differently. "
-            "To export the neurons without their rhythms, call snn_rhythm.ungate(model) first."
-        )

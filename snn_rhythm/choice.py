@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from snn_rhythm.survey import Layer
 
 _FEWEST_STEPS, _LONG = 4, 150
@@ -13,7 +15,7 @@ _IMAGE, _BRIEF = 256, 50
 _CHANNELS_ON = 4
 """With fewer on at a time, a wave per channel leaves steps at which the whole layer is deaf."""
 
-_SPARSE = {"period": (10, 50), "duty": 0.1}
+_SPARSE: dict[str, Any] = {"period": (10, 50), "duty": 0.1}
 _SHORT_PERIODS = (4, 12)
 
 
@@ -26,19 +28,17 @@ class Choice(NamedTuple):
 def choose(layer: Layer, given: Mapping[str, Any]) -> Choice:
     """For a layer that is to have a rhythm. The user's `given` settings win."""
     if layer.steps is None:
-        return Choice(_SPARSE | given, "your settings")
-    if "duty" in given:
-        settings, reason = _SPARSE, "your settings"
-    else:
-        settings, reason = _suited(layer, layer.steps, may_stay_open="period" not in given)  # type: ignore[assignment]
-        if settings is None:
-            return Choice(None, reason)
+        return Choice({**_SPARSE, **given}, "your settings")
+    chosen, reason = Choice(_SPARSE, "your settings")
+    if "duty" not in given:
+        chosen, reason = _suited(layer, layer.steps, may_stay_open="period" not in given)
+    if chosen is None:
+        return Choice(None, reason)
     # Every neuron gets two cycles at least.
     longest = max(2, layer.steps // 2)
-    settings = settings | {"period": tuple(min(bound, longest) for bound in settings["period"])} | given  # type: ignore[attr-defined]
+    settings = {**chosen, "period": tuple(min(bound, longest) for bound in chosen["period"]), **given}
     if layer.features is not None and len(layer.features) > 2:
-        duty = settings["duty"] if isinstance(settings["duty"], tuple | list) else [settings["duty"]]
-        settings.setdefault("per_channel", layer.features[0] * sum(duty) / len(duty) >= _CHANNELS_ON)  # type: ignore[arg-type]
+        settings.setdefault("per_channel", bool(layer.features[0] * np.mean(settings["duty"]) >= _CHANNELS_ON))
     return Choice(settings, reason)
 
 

@@ -122,7 +122,7 @@ def now(step: Tensor | None, override: int | Tensor | None) -> Tensor:
 
 def require_traceable(step: Tensor | None) -> None:
     """An exporter would take a step that it did not see being counted for a constant, and so stop the rhythm."""
-    if not torch.compiler.is_dynamo_compiling() and not hasattr(step, "is_traced"):
+    if step is None or not hasattr(step, "is_traced"):
         raise UnsupportedNeuronError(
             "this export would freeze the rhythm, since the state's step comes from outside it or was lost in an "
             "edit. Export one step with snn_rhythm.Step(net), or pass the step as a tensor: lif(x, state, t=t)."
@@ -132,7 +132,7 @@ def require_traceable(step: Tensor | None) -> None:
 def after(step: Tensor | None) -> Tensor:
     """The step that follows `step`; after None, the first."""
     following = FIRST_STEP + 0 if step is None else step + 1
-    if private.is_exporting() and not torch.compiler.is_dynamo_compiling():
+    if private.is_exporting():
         following.is_traced = True  # type: ignore[attr-defined]
     return following
 
@@ -153,7 +153,7 @@ def unstamp(tensor: Tensor) -> Tensor:
     if not torch.compiler.is_dynamo_compiling():
         vars(tensor).pop("next_step", None)
         if type(tensor) is Clocked:
-            tensor.__class__ = Tensor
+            tensor.__class__ = Tensor  # type: ignore[assignment]
     return tensor
 
 

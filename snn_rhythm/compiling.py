@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -24,10 +24,8 @@ from snn_rhythm.traceless import leaving_no_trace
 _FEW = 3
 """A line that runs no more often is not worth explaining."""
 
-Model = TypeVar("Model", bound=Callable[..., Any])
 
-
-def compile(model: Model, engine: Engine = "auto") -> Model:
+def compile(model: Callable[..., Any], engine: Engine = "auto") -> Any:
     """`model` with its loop over time fused. The call, results, parameters and state dict are the same.
 
     A module is not copied: the result shares all its attributes. `explain(*args)` on the result says what is fused.
@@ -38,18 +36,23 @@ def compile(model: Model, engine: Engine = "auto") -> Model:
             every neuron's loop is fused. "reference" is the plain call.
     """
     checked_engine(engine)
-    if isinstance(model, Compiled | CompiledFunction):
-        model = model._loop.model
+    model = uncompiled(model)
     if type(model) is Sequential:
-        return model if engine in ("auto", model.engine) else _with_engine(model, engine)  # type: ignore[return-value]
+        return model if engine in ("auto", model.engine) else _with_engine(model, engine)
     if not callable(model):
         raise TypeError(f"expected a module or a function, got {type(model).__name__}")
     if not isinstance(model, nn.Module):
-        return CompiledFunction(model, engine)  # type: ignore[return-value]
-    fast: Any = object.__new__(_compiled_class(type(model)))
+        return CompiledFunction(model, engine)
+    bare: type = type(model)
+    fast: Any = object.__new__(_compiled_class(bare))
     object.__setattr__(fast, "__dict__", vars(model))
     object.__setattr__(fast, "_loop", _Loop(model, engine))
     return fast
+
+
+def uncompiled(model: Any) -> Any:
+    """What `compile` was given, or else `model` itself."""
+    return model._loop.model if isinstance(model, Compiled | CompiledFunction) else model
 
 
 def _with_engine(net: Sequential, engine: Engine) -> Sequential:

@@ -20,10 +20,10 @@ __all__ = [
     "TorchDispatchMode",
     "reparametrized",
     "tree_flatten",
-    "tree_unflatten",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "tree_unflatten",
 ]
 
 ignoring_subclasses = torch._C.DisableTorchFunctionSubclass

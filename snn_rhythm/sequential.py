@@ -155,7 +155,8 @@ class Sequential(nn.Sequential):
     def _laid_out(self, y: Any) -> Any:
         return private.tree_map(lambda each: each.transpose(0, 1).contiguous(), y) if self.batch_first else y
 
-    def _stages_in_time(self) -> list[Stage]:
+    def stages_in_time(self) -> list[Stage]:
+        """The stages up to and with a `Pool`."""
         stages = list(self.stages())
         end = next((at + 1 for at, stage in enumerate(stages) if isinstance(stage.layer, Pool)), len(stages))
         if late := next((stage for stage in stages[end:] if stage.adapter or isinstance(stage.layer, Pool)), None):
@@ -166,9 +167,9 @@ class Sequential(nn.Sequential):
         if private.is_tracing_python():
             return _run_outside_the_compiler(self, x, chunk)
         if self._engine == "reference" or private.outside_interest():
-            return chains.run_by_reference(self._stages_in_time(), x, chunk)
+            return chains.run_by_reference(self.stages_in_time(), x, chunk)
         is_strict = self._engine == "fused" and explanation is None
-        return chains.run_by_plans(self, self._plans, self._stages_in_time, x, chunk, is_strict, explanation)
+        return chains.run_by_plans(self, self._plans, self.stages_in_time, x, chunk, is_strict, explanation)
 
 
 _run_outside_the_compiler = private.hidden_from_compiler(Sequential._run)  # It would unroll the whole sequence.

@@ -10,6 +10,7 @@ Each check takes a function that builds a fresh, ungated neuron, and an input [T
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +63,7 @@ def check_silence_and_holding(make: Factory, x: Tensor) -> None:
         # The bare equations, which may consult the gate but are not held by it.
         bare_output, bare = adapter.step(twin, step, state, Phase(on, None))
         output, new = adapter.call(neuron, step, state, t)
-        resting = {Role.HELD: state, Role.SPIKE: dict.fromkeys(state, 0), Role.FREE: bare}
+        resting: dict[Role, Any] = {Role.HELD: state, Role.SPIKE: dict.fromkeys(state, 0), Role.FREE: bare}
         expected = {name: resting[adapter.role(neuron, name)][name] for name in state}
         expected_output = next((expected[name] for name in state if bare[name] is bare_output), 0)
         _require(not (~on & (output != expected_output)).any(), f"an off neuron emitted at step {t}")

@@ -1,6 +1,7 @@
 """Every supported neuron class, with settings that make it spike."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import norse.torch as norse
@@ -82,4 +83,14 @@ PAPER = {
     "Integrator": Case(lambda: sr.neurons.Integrator(N)),
 }
 
-ALL = SNNTORCH | NORSE | PAPER
+SPIKINGJELLY = {}
+if find_spec("spikingjelly"):
+    from spikingjelly.activation_based import neuron as jelly
+
+    SPIKINGJELLY = {
+        "IFNode": Case(lambda: jelly.IFNode(v_reset=None)),
+        "LIFNode": Case(lambda: jelly.LIFNode(3.0, v_reset=-0.2, step_mode="m"), scale=3),
+        "ParametricLIFNode": Case(lambda: jelly.ParametricLIFNode(decay_input=False, detach_reset=True)),
+    }
+
+ALL = SNNTORCH | NORSE | SPIKINGJELLY | PAPER

@@ -1,1 +1,1 @@
-"""Adapters for snnTorch and Norse, found through the `snn_rhythm.adapters` entry points like any other plugin."""
+"""Adapters for snnTorch, Norse and SpikingJelly, found through the `snn_rhythm.adapters` entry points."""

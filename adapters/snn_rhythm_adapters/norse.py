@@ -12,6 +12,9 @@ from snn_rhythm.conventions.tuples import flatten
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.private import tree_map
 from snn_rhythm.registry import refuse, register_adapter
+from snn_rhythm_adapters.nir import guard_nir_export
+
+guard_nir_export()
 
 
 class NorseCellAdapter(TupleAdapter):
@@ -98,7 +101,7 @@ class NorseSequenceAdapter(NorseCellAdapter):
             raise UnsupportedNeuronError("record_states=True keeps every state; use a cell and a loop")
         return run(*args, **kwargs)
 
-    def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, int]) -> tuple[Tensor, Any]:
+    def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, Any]) -> tuple[Tensor, Any]:
         output, state = neuron(x[None], state, **options)
         return output[0], tree_map(lambda steps: steps[0], state) if neuron.record_states else state
 

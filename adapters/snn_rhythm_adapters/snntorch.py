@@ -16,6 +16,9 @@ from snn_rhythm.neurons import Neuron
 from snn_rhythm.phase import Phase
 from snn_rhythm.private import buffers_of
 from snn_rhythm.registry import adapter_for, refuse, register_adapter
+from snn_rhythm_adapters.nir import guard_nir_export
+
+guard_nir_export()
 
 
 def _also_resetting_ours(find_classes: Callable[..., None]) -> Callable[..., None]:
@@ -86,7 +89,7 @@ class SnnTorchAdapter(AttributeAdapter):
 
 class _LstmAdapter(SnnTorchAdapter):
     def state_shape(self, neuron: Any, x: Tensor) -> tuple[int, ...]:
-        return len(x), neuron.hidden_size
+        return x.shape[0], neuron.hidden_size
 
     def hold(self, neuron: nn.Module, on: Tensor, old: State, output: Tensor, new: State) -> tuple[Tensor, State]:
         output, state = super().hold(neuron, on, old, output, new)
@@ -107,7 +110,7 @@ class _ConvLstmAdapter(_LstmAdapter):
                     f"a pooling SConv2dLSTM needs a rhythm of size ({neuron.out_channels}, 1, 1), "
                     f"got size {neuron.rhythm.size}"
                 )
-        return len(x), neuron.out_channels, *x.shape[2:]
+        return x.shape[0], neuron.out_channels, *x.shape[2:]
 
 
 class _DeltaAdapter(SnnTorchAdapter):

@@ -140,7 +140,7 @@ class AttributeAdapter(Adapter):
         """A subclass that renames its state would have it passed around the gate."""
         if self.is_vetted(neuron):
             return
-        own, *inherited = _signatures(bare_class_of(neuron))
+        own, *inherited = _signatures(neuron)
         lost = [name for names in inherited for name in names if name in self.roles_of(neuron) and name not in own]
         if lost and own and not getattr(neuron, "init_hidden", False):
             raise UnsupportedNeuronError(
@@ -162,7 +162,7 @@ class AttributeAdapter(Adapter):
 
     def argument_names(self, neuron: nn.Module) -> tuple[str, ...]:
         """The names of `forward`'s parameters after the input."""
-        return _signatures(bare_class_of(neuron))[0]
+        return _signatures(neuron)[0]
 
     def given_state(self, arguments: Mapping[str, Any]) -> State:
         """The state among the arguments of a call."""
@@ -260,7 +260,7 @@ class AttributeAdapter(Adapter):
     def step(self, neuron: nn.Module, x: Tensor, state: State, phase: Phase | None) -> tuple[Tensor, State]:
         return self.run_bare(self.twin(neuron), x, state, phase, self.state_arguments(neuron, state), {})[1:]
 
-    def call(self, neuron: nn.Module, x: Tensor, state: State, t: int) -> tuple[Tensor, State]:
+    def call(self, neuron: nn.Module, x: Tensor, state: State, t: int | Tensor) -> tuple[Tensor, State]:
         hooked = private.has_own_hooks(neuron) or private.has_global_hooks() or "forward" in vars(neuron)
         module = neuron if hooked else self.twin(neuron)  # Hooks expect the module that they were put on.
         arguments = self.state_arguments(neuron, state)
@@ -289,7 +289,7 @@ class AttributeAdapter(Adapter):
             raise UnsupportedNeuronError(f"{bare_class_of(neuron).__name__} is called with more than its state")
         result_form = stepper.rehearse(form, x, rest, kwargs, self.read(neuron))
         old, step = self.starting_point(neuron, x, rest, kwargs)
-        output, state = stepper.advance(x, old, step if t is None else t)
+        output, state = stepper.advance(x, old, (0 if step is None else step) if t is None else t)
         self.write(neuron, state)
         return filled(result_form, output, state)
 
@@ -352,8 +352,13 @@ class AttributeAdapter(Adapter):
 _REMEMBERS: "WeakKeyDictionary[nn.Module, dict[tuple[str, ...], bool]]" = WeakKeyDictionary()
 
 
+def _signatures(neuron: nn.Module) -> list[tuple[str, ...]]:
+    bare: type = bare_class_of(neuron)
+    return _signatures_of(bare)
+
+
 @functools.cache
-def _signatures(neuron_class: type) -> list[tuple[str, ...]]:
+def _signatures_of(neuron_class: type) -> list[tuple[str, ...]]:
     """The arguments after the input of each `forward` among the bases, but for those that only pass `*args` on."""
     forwards = [vars(base)["forward"] for base in neuron_class.__mro__ if "forward" in vars(base)]
     parameters = [list(inspect.signature(forward).parameters.values())[1:] for forward in forwards]

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -29,7 +30,7 @@ class TupleGate(Gated):
         adapter = self.adapter
         with private.ignoring_subclasses():
             if state is not None and t is None and private.is_exporting():
-                clock.require_traceable(clock.step_of(flatten(state).values()))
+                clock.require_traceable(clock.step_of(private.tree_leaves(state)))
             state = adapter.initial_tuple(self, x) if state is None else state
             old = flatten(state)
             now = clock.now(clock.step_of(old.values()), t)
@@ -63,19 +64,24 @@ class TupleAdapter(Adapter):
 
     def initial_state(self, neuron: nn.Module, x: Tensor) -> State:
         shape = self.state_shape(neuron, x)
-        fields = flatten(self.initial_tuple(neuron, x))
+        fresh = self.initial_tuple(neuron, x)
+        fields = flatten(fresh)
+        _FORMS[neuron] = unflatten(fresh, dict.fromkeys(fields))  # type: ignore[arg-type]
         # Adding broadcasts a 0-d CPU tensor onto any device without a copy that the host would wait for.
         return {name: x.new_zeros(shape) + value.detach() for name, value in fields.items()}
 
     def step(self, neuron: nn.Module, x: Tensor, state: State, phase: Phase | None) -> tuple[Tensor, State]:
-        output, new = self.checked_step(neuron, x, unflatten(self.initial_tuple(neuron, x), state))
+        output, new = self.checked_step(neuron, x, self._as_tuple(neuron, x, state))
         return output, flatten(new)
 
-    def call(self, neuron: nn.Module, x: Tensor, state: State, t: int) -> tuple[Tensor, State]:
-        fields = unflatten(self.initial_tuple(neuron, x), state)
+    def call(self, neuron: nn.Module, x: Tensor, state: State, t: int | Tensor) -> tuple[Tensor, State]:
+        fields = self._as_tuple(neuron, x, state)
         output, new = self.call_module(neuron, x, fields, {"t": t} if isinstance(neuron, Gated) else {})
         values = flatten(new)
         return output, {name: clock.plain(values[name]) for name in state}
+
+    def _as_tuple(self, neuron: nn.Module, x: Tensor, state: State) -> Any:
+        return unflatten(_FORMS[neuron] if neuron in _FORMS else self.initial_tuple(neuron, x), state)
 
     def intercept(self, neuron: nn.Module, stepper: Stepper, *args: Any, **kwargs: Any) -> Any:
         return self.intercept_step(neuron, stepper, *args, **kwargs)
@@ -91,10 +97,10 @@ class TupleAdapter(Adapter):
             old = {
                 name: field if field.shape == shape else field.expand(shape) for name, field in flatten(state).items()
             }
-        output, new = stepper.advance(input_tensor, old, clock.step_of(old.values()) if t is None else t)
+        output, new = stepper.advance(input_tensor, old, t)
         return output, with_clock(unflatten(state, new)) if isinstance(neuron, Gated) else unflatten(state, new)
 
-    def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, int]) -> tuple[Tensor, Any]:
+    def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, Any]) -> tuple[Tensor, Any]:
         """One step through the module's `__call__`."""
         return neuron(x, state, **options)
 
@@ -104,6 +110,10 @@ class TupleAdapter(Adapter):
             return self.bare_step(neuron, x, state)
         with refusing_undeclared_state(neuron, ()):
             return self.bare_step(neuron, x, state)
+
+
+_FORMS: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()
+"""Each neuron's tuple, empty. Making a fresh state only for its type would leave dead constants in an export."""
 
 
 def flatten(fields: Any, prefix: str = "") -> State:

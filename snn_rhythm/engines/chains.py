@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     """One call, but for its input."""
 
     carried: States
-    start: int
+    start: int | Tensor
     lengths: Tensor | None
     keeps_state: bool
 
@@ -69,33 +69,23 @@ def run_by_plans(
     explanation: Explanation | None = None,
 ) -> tuple[Any, States]:
     """The same, fused where possible. If `is_strict`, a neuron that cannot be fused raises."""
-    first, states = 0, {}
+    first = 0
+    states: States = {}
     while True:
         found = None
         if isinstance(x, Tensor) and private.is_ordinary(x):
             steps = x.shape[0]
             is_brief = chunk.keeps_state and steps < _BRIEF
-            shapes = (
-                first,
-                x.shape[1:],
-                x.dtype,
-                x.device,
-                x.requires_grad,
-                chunk.lengths is None,
-                chunk.keeps_state,
-                is_brief,
-            )
+            form = x.shape[1:], x.dtype, x.device, x.requires_grad
+            shapes = first, form, chunk.lengths is None, chunk.keeps_state, is_brief
             make = functools.partial(_plan, net, stages_of, first, x, chunk, is_brief)
             with private.ignoring_subclasses():
                 found = plans.find(shapes, chunk.carried, make, steps)
         if found is None:
             rest = stages_of()[first:]
             if explanation is not None:
-                reason = (
-                    CHANGES_TOO_OFTEN
-                    if isinstance(x, Tensor) and private.is_ordinary(x)
-                    else "its input is no plain tensor"
-                )
+                is_plain = isinstance(x, Tensor) and private.is_ordinary(x)
+                reason = CHANGES_TOO_OFTEN if is_plain else "its input is no plain tensor"
                 explanation += [_row(stage, reason) for stage in rest]
             x, last = run_by_reference(rest, x, chunk)
             return x, states | last
@@ -145,7 +135,7 @@ def _plan(
         problem = "layer {} ({}): {}".format(*_row(following, obstacle)[:2], obstacle)
     pool = next((stage.layer for stage in taken if isinstance(stage.layer, Pool)), None)
     is_last = len(taken) + 1 >= len(stages)
-    return Plan(**vars(plan) | {"extra": _Extent(capture.inputs, taken, following, obstacle, is_last, pool, problem)})
+    return replace(plan, extra=_Extent(capture.inputs, taken, following, obstacle, is_last, pool, problem))
 
 
 def _explain(plan: Plan, explanation: Explanation) -> None:

@@ -26,7 +26,7 @@ class Tap(NamedTuple):
     """A wire, with its neurons rearranged by `index`."""
 
     wire: Value
-    index: Index | None = None
+    index: Index | None = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,11 +143,8 @@ def tensors_of(node: Node) -> list[Value]:
         case Convolution():
             return [value for value in (node.weight, node.bias) if value is not None]
         case Cell():
-            return [
-                *node.params,
-                *node.state,
-                *(value for each in node.feedback for value in each[3:] if value is not None),
-            ]  # type: ignore[misc]
+            weights = [value for each in node.feedback for value in (each.weight, each.bias) if value is not None]
+            return [*node.params, *node.state, *weights]
     return []
 
 

@@ -13,6 +13,9 @@ from snn_rhythm import clock
 Env = dict["Value", Any]
 """What each value is in one run. A sequence is a tensor with time first."""
 
+RESHAPES = frozenset(["reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"])
+"""The calls that keep the entries of a tensor, in their order."""
+
 _CPU = torch.device("cpu")
 
 
@@ -66,7 +69,7 @@ class Call:
     records_gradient: bool = True
     """False under the model's own `no_grad`."""
     is_random: bool = False
-    place: Place = Place()
+    place: Place = field(default_factory=Place)
 
     @property
     def name(self) -> str:
@@ -164,7 +167,7 @@ def ordered_groups(calls: list[Call]) -> list[list[Call]]:
         within_step.add_edges_from((producers[each], call) for each in call.operands if each in producers)  # type: ignore[index]
     condensed = networkx.condensation(overall)
     members = networkx.get_node_attributes(condensed, "members")
-    groups = networkx.lexicographical_topological_sort(condensed, lambda node: min(map(index.get, members[node])))
+    groups = networkx.lexicographical_topological_sort(condensed, lambda at: min(index[c] for c in members[at]))
 
     def in_order(group: set[Call]) -> list[Call]:
         if len(group) == 1 or len({call.steps for call in group}) > 1:

@@ -101,5 +101,5 @@ def _prune(root: Path) -> None:
 @functools.cache
 def _private_folder() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="snn_rhythm_"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     return Path(folder)

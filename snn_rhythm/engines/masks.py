@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from snn_rhythm.rhythm import Rhythm
 
@@ -33,7 +34,8 @@ class On:
     @classmethod
     def of(cls, rhythm: Rhythm, features: tuple[int, ...]) -> "On":
         shape = rhythm.fit(features)
-        own = Rhythm.from_steps(*(getattr(rhythm, name).cpu().flatten() for name in ("period", "on", "shift")))
+        with torch.device("cpu"):
+            own = Rhythm.from_steps(*(getattr(rhythm, name).cpu().flatten() for name in ("period", "on", "shift")))
         own.wrap.fill_(int(rhythm.wrap))
         spread = np.broadcast_to(np.arange(len(own.period)).reshape(shape), features).flatten()
         return cls(own, None if len(spread) == len(own.period) else spread, len(spread))

@@ -26,13 +26,13 @@ class NeuronStep:
     def results(self) -> tuple[str | None, ...]:
         return self.variables if self.output_variable else (None, *self.variables)
 
-    def __call__(self, x: Tensor, start: int, offset: int, *values: Any) -> tuple[Tensor, ...]:
+    def __call__(self, x: Tensor, start: int | Tensor, offset: int, *values: Any) -> tuple[Tensor, ...]:
         old = dict(zip(self.variables, values, strict=True))
         output, state = advance(self.neuron, self.adapter, x, old, start + offset)
         return tuple(output if name is None else state[name] for name in self.results)
 
 
-def advance(neuron: Any, adapter: Adapter, x: Tensor, old: State, t: int) -> tuple[Tensor, State]:
+def advance(neuron: Any, adapter: Adapter, x: Tensor, old: State, t: int | Tensor) -> tuple[Tensor, State]:
     """Step `t` of a gated or bare neuron, as a pure function."""
     if not isinstance(neuron, Gated):
         return adapter.step(neuron, x, old, None)
@@ -46,6 +46,16 @@ def over_time(sequence: Tensor, kind: str, weights: Tensor | None = None) -> Ten
         weights = weights.view(*sequence.shape[:2], *[1] * (sequence.ndim - 2))
         sequence = sequence * weights.to(sequence) if kind == "sum" else sequence.masked_fill(weights <= 0, -torch.inf)
     return sequence[-1] if kind == "last" else sequence.sum(0) if kind == "sum" else sequence.max(0).values
+
+
+def cut(source: Tensor, axis: int, start: int, steps: int, index: tuple[Any, ...]) -> Tensor:
+    """Steps along `axis`, as a view with time first. `index` is applied to each step."""
+    return source.narrow(axis, start, steps).movedim(axis, 0)[(slice(None), *index)]
+
+
+def laid_out(sequence: Tensor, axis: int) -> Tensor:
+    """With time on `axis`."""
+    return sequence.movedim(0, axis).contiguous()
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -5,20 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn_rhythm import clock, private
+from snn_rhythm import private
 from snn_rhythm.adapter import Gated, State
-from snn_rhythm.conventions import AttributeAdapter
+from snn_rhythm.conventions import AttributeAdapter, at_step, without_step
 from snn_rhythm.engines.stage import Stage
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.layers import FoldTime, Pool, within
 from snn_rhythm.registry import adapter_for, named_neurons
-from snn_rhythm.step import clocked
 from snn_rhythm.traceless import keeping_randomness, leaving_no_trace
 
 States = dict[str, State]
 
 
-def run_stage(stage: Stage, x: Any, carried: States, start: int, lengths: Tensor | None) -> tuple[Any, States]:
+def run_stage(stage: Stage, x: Any, carried: States, start: int | Tensor, lengths: Tensor | None) -> tuple[Any, States]:
     """One layer on [T, B, ...] from step `start`. Returns its output and the last state of each neuron layer in it."""
     layer = stage.layer
     if isinstance(layer, Pool):
@@ -32,15 +31,17 @@ def run_stage(stage: Stage, x: Any, carried: States, start: int, lengths: Tensor
     dtype = None if private.autocast_state() else x.dtype
     state, outputs = stage.starting_state(x[0], carried.get(stage.name)), []
     names = stage.passed_on(state)
-    for t, step in enumerate(x.unbind(0), start):
-        output, state = stage.adapter.call(layer, step, state, t)
+    for index, step in enumerate(x.unbind(0)):
+        output, state = stage.adapter.call(layer, step, state, start + index)
         state = {name: value.to(dtype) for name, value in state.items()}
         outputs.append([output.to(dtype) if name is None else state[name] for name in names])
     sequences = tuple(torch.stack(steps) for steps in zip(*outputs, strict=True))
     return sequences[0] if len(names) == 1 else sequences, {stage.name: state}
 
 
-def _run_block(stage: Stage, x: Tensor, carried: States, start: int, lengths: Tensor | None) -> tuple[Tensor, States]:
+def _run_block(
+    stage: Stage, x: Tensor, carried: States, start: int | Tensor, lengths: Tensor | None
+) -> tuple[Tensor, States]:
     """Any other layer. Neurons inside it, as in a residual block, must keep their state on the module."""
     layer = stage.layer
     inner = {name: (neuron, _inner_adapter(stage, neuron)) for name, neuron in named_neurons(layer, stage.name)}
@@ -51,10 +52,9 @@ def _run_block(stage: Stage, x: Tensor, carried: States, start: int, lengths: Te
     for name, (neuron, adapter) in inner.items():
         adapter.reset(neuron)
         if own := carried.get(name):
-            is_timed = isinstance(neuron, Gated)
-            adapter.write(neuron, clocked(own, [], clock.now(None, start), [*own.values()]) if is_timed else own)
+            adapter.write(neuron, at_step(own, start) if isinstance(neuron, Gated) else own)
     outputs = _steps_of_block(stage, x)
-    states = {name: private.tree_map(clock.plain, adapter.read(neuron)) for name, (neuron, adapter) in inner.items()}
+    states = {name: without_step(adapter.read(neuron)) for name, (neuron, adapter) in inner.items()}
     for neuron, adapter in inner.values():
         adapter.reset(neuron)
     return torch.stack(outputs), states

@@ -59,11 +59,12 @@ class Window:
         if steps * widest >= 2**31:
             raise ValueError(f"steps × neurons must be below 2**31 in one call, got {steps} × {widest}; use stream")
         self.start, self.steps, stretch = start, steps, Stretch(start, steps)
-        self.schedules = {mask: Schedule.of(stretch(mask)) for mask in masks if not isinstance(mask, Everyone)}
+        partial: list[Mask] = [mask for mask in masks if not isinstance(mask, Everyone)]
+        self.schedules = {mask: Schedule.of(stretch(mask)) for mask in partial}
         self.flags = {timing: _flags(timing, stretch) for timing in timings if timing.flags}
         """uint8 [pairs]."""
         self.pauses = {timing: _pauses(timing.on, stretch) for timing in timings if Flag.FIRST in timing.flags}
-        """int64 [3, size]: each neuron's skipped steps before its first pair, between two bursts, and after its last."""
+        """int64 [3, size]: each neuron's skipped steps before its first pair, between bursts, and after its last."""
         self.prepared: dict[object, object] = {}
         """What a back end has made of it."""
 

@@ -48,6 +48,8 @@ class Stage:
     def starting_state(self, x: Tensor, carried: State | None) -> State:
         """A neuron's state before a chunk whose steps are shaped like `x`."""
         assert self.adapter is not None
+        if carried is not None and private.is_exporting():  # `torch.export` trips over constants that nothing uses.
+            return carried
         fresh = self.adapter.initial_state(self.layer, x)
         self.passed_on(fresh)
         if carried is None:

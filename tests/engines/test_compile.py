@@ -90,12 +90,14 @@ class Generated(nn.Module):
         frames, w, potentials = x.transpose(0, 1).contiguous(), torch.zeros(batch, WIDTH), []
         gathered = {"list": [], "rows": torch.zeros(batch, steps, 2)}.get(self.gathering, 0)
         for t in range(steps):
-            frame = {"time first": lambda: x[t], "batch first": lambda: frames[:, t, :], "still": lambda: x[0]}[self.source]()  # noqa: B023
+            frame = frames[:, t, :] if self.source == "batch first" else x[0 if self.source == "still" else t]
             current = self.a(frame)
             if self.link in ("feedback", "learned feedback"):
                 current = current - (0.5 * w if self.link == "feedback" else self.back(w))
             z, first = self.step(self.one, current, first)
-            w, second = self.step(self.two, self.b(torch.cat([z, frame], 1) if self.link == "concatenation" else z), second)
+            w, second = self.step(
+                self.two, self.b(torch.cat([z, frame], 1) if self.link == "concatenation" else z), second
+            )
             y = self.head(z + w if self.link == "skip" else w)
             if self.records_potentials:
                 potentials.append(second.v if self.host == "norse" else second)
@@ -196,6 +198,25 @@ def in_two_loops(net, x):
     return [net.two(net.b(first), second if t == 0 else None)[0] for t in range(5)]
 
 
+def through(neuron, currents):
+    mem = neuron.init_leaky()
+    for current in currents:
+        spk, mem = neuron(current, mem)
+        yield spk
+
+
+def in_layers(net, x):
+    z = torch.stack([*through(net.one, net.a(x.transpose(0, 1)).unbind(1))], dim=-1)
+    currents = net.b(2 * z.permute(2, 0, 1)) + net.a(x)
+    return net.head(torch.stack([*through(net.two, currents)])).mean(0), z
+
+
+def with_time_folded(net, x):
+    z = torch.stack([*through(net.one, net.a(x.flatten(0, 1)).view(len(x), -1, WIDTH))], dim=1)
+    currents = net.b(z.reshape(-1, WIDTH))
+    return torch.stack([*through(net.two, currents.view(-1, len(x), WIDTH).transpose(0, 1))]), currents
+
+
 @dataclasses.dataclass
 class Result:
     total: torch.Tensor
@@ -220,6 +241,9 @@ FUSED = {
     "a parameter clamped in place": with_a_clamped_parameter,
     "an encoder and a decoder": in_two_loops,
     "rows joined by cat": lambda net, x: torch.cat([y.unsqueeze(0) for y in net.run(x)]),
+    "weights applied to all steps at once": in_layers,
+    "time folded into the batch": with_time_folded,
+    "a repeated input": lambda net, x: sum(through(net.one, net.a(x[0].repeat(len(x), 1, 1)))),
     "a dataclass": lambda net, x: vars(Result(sum(steps := [*net.run(x)]), {"steps": steps})),
 }
 
@@ -269,6 +293,14 @@ def test_what_cannot_be_fused_costs_only_its_own_part(name):
         pair.check(inputs())
 
 
+@pytest.mark.parametrize("loop", [in_layers, with_time_folded])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_weights_outside_the_loop_are_fused_too(loop, batch):
+    pair = Pair(lambda: Net(loop), layers=["one", "two"])
+    pair.check(inputs(batch=batch))
+    assert {row.engine for row in pair.fast.explain(inputs(batch=batch)) if row.name in ("a", "b")} == {"fused"}
+
+
 @pytest.mark.parametrize("reason", PLAIN)
 def test_what_cannot_be_recorded_runs_plainly_and_says_why(reason, capsys):
     pair = Pair(lambda: Net(PLAIN[reason]), "auto")
@@ -287,7 +319,10 @@ def test_what_cannot_be_recorded_runs_plainly_and_says_why(reason, capsys):
 def test_explain_gives_the_users_line():
     fast = Pair(lambda: Net(FUSED["a softmax"])).fast
     (row,) = [row for row in fast.explain(inputs()) if row.layer == "softmax"]
-    assert (row.engine, row.name) == ("reference", f"test_compile.py:{FUSED['a softmax'].__closure__[0].cell_contents['between'].__code__.co_firstlineno}")
+    assert (row.engine, row.name) == (
+        "reference",
+        f"test_compile.py:{FUSED['a softmax'].__closure__[0].cell_contents['between'].__code__.co_firstlineno}",
+    )
     assert "state_mem" in fast.explain(inputs()).kernels
 
 
@@ -380,7 +415,9 @@ class Carrying(nn.Module):
 def test_state_and_its_clock_are_carried_from_call_to_call():
     pair, states = Pair(Carrying, layers=["lif", "cells.1"]), [None, None]
     for steps in (7, 7, 7, 4, 7):
-        results = [net(inputs(steps, seed=steps), state) for net, state in zip((pair.fast, pair.plain), states, strict=True)]
+        results = [
+            net(inputs(steps, seed=steps), state) for net, state in zip((pair.fast, pair.plain), states, strict=True)
+        ]
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
         states = [type(state)(*(field.detach() for field in state)) for _, state in results]
     assert pair.model.lif.clock == states[0].t == 32
@@ -457,13 +494,17 @@ def test_it_is_the_same_module_to_pytorch():
 def test_a_step_of_meta_learning():
     def outer_gradient(net, model):
         weights = dict(model.named_parameters())
-        inner = torch.autograd.grad(net(inputs()).square().mean(), [*weights.values()], create_graph=True, materialize_grads=True)
+        inner = torch.autograd.grad(
+            net(inputs()).square().mean(), [*weights.values()], create_graph=True, materialize_grads=True
+        )
         adapted = {name: weight - 0.1 * grad for (name, weight), grad in zip(weights.items(), inner, strict=True)}
         loss = torch.func.functional_call(net, adapted, inputs(seed=1)).square().mean()
         return torch.autograd.grad(loss, [*weights.values()], materialize_grads=True)
 
     pair = Pair(lambda: Net(summed))
-    torch.testing.assert_close(outer_gradient(pair.fast, pair.model), outer_gradient(pair.plain, pair.plain), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        outer_gradient(pair.fast, pair.model), outer_gradient(pair.plain, pair.plain), rtol=1e-4, atol=1e-5
+    )
 
 
 class Convolutional(nn.Module):
@@ -488,7 +529,10 @@ class Convolutional(nn.Module):
     form=st.tuples(
         st.integers(1, 2),
         st.one_of(
-            st.fixed_dictionaries({"kernel_size": st.integers(1, 3)}, optional=dict.fromkeys(["stride", "padding", "dilation", "groups"], st.integers(1, 2))),
+            st.fixed_dictionaries(
+                {"kernel_size": st.integers(1, 3)},
+                optional=dict.fromkeys(["stride", "padding", "dilation", "groups"], st.integers(1, 2)),
+            ),
             st.just({"kernel_size": 2, "padding": "same"}),
         ),
         st.sampled_from(["Max", "Avg"]),
@@ -511,4 +555,6 @@ def test_generated_convolutions(form, per_channel, training):
         assert [row.engine for row in pair.fast.explain(x) if "Conv" in row.layer][-1] == "fused"
         for model in (pair.plain, pair.model):
             model.net.eval()
-        torch.testing.assert_close(sr.Sequential(*pair.model.net, engine="fused")(x), pair.plain(x), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            sr.Sequential(*pair.model.net, engine="fused")(x), pair.plain(x), rtol=1e-4, atol=1e-4
+        )

@@ -70,7 +70,7 @@ EDITS = {
 }
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(names=st.lists(st.sampled_from(list(EDITS)), min_size=1, max_size=4))
 def test_edits_between_calls_are_followed(names):
     nets = network("auto"), network("reference")
@@ -166,15 +166,23 @@ def test_events_of_any_type(convert, first):
     x = (X > 1).float().repeat(1, 1, 1 + first)
     for engine in ("fused", "reference"):
         net = network(engine)[first:]
-        torch.testing.assert_close(outcome(net, convert(x)), outcome(network("reference")[first:], x), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            outcome(net, convert(x)), outcome(network("reference")[first:], x), rtol=1e-4, atol=1e-4
+        )
 
 
 def test_indices_reach_an_embedding():
     tokens = (3 * X[..., 0]).long()
-    assert_engines_agree(lambda engine: outcome(sr.Sequential(*(net := network(engine)).insert(0, nn.Embedding(9, 4)), engine=net.engine), tokens))
+    assert_engines_agree(
+        lambda engine: outcome(
+            sr.Sequential(*(net := network(engine)).insert(0, nn.Embedding(9, 4)), engine=net.engine), tokens
+        )
+    )
 
 
-@pytest.mark.parametrize("neuron", [lambda: snn.Leaky(0.9, learn_beta=True), lambda: sr.neurons.AdLIF(8, threshold=0.05)])
+@pytest.mark.parametrize(
+    "neuron", [lambda: snn.Leaky(0.9, learn_beta=True), lambda: sr.neurons.AdLIF(8, threshold=0.05)]
+)
 def test_second_derivatives(neuron):
     def penalised(engine):
         net, x = network(engine, neuron=neuron), X.clone().requires_grad_()

@@ -25,7 +25,11 @@ class Filling(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         made = [torch.empty_like(x).zero_(), x.new_empty(x.shape).fill_(2), torch.empty(x.shape).copy_(x)]
-        made += [torch.ops.aten.alias(x), torch.ops.aten._unsafe_view(x.clone(), x.shape), x.view(x.shape).expand(x.shape)]
+        made += [
+            torch.ops.aten.alias(x),
+            torch.ops.aten._unsafe_view(x.clone(), x.shape),
+            x.view(x.shape).expand(x.shape),
+        ]
         chosen = x.clone()
         chosen[x > 0] *= 3
         return sum(made) + chosen
@@ -39,17 +43,30 @@ FUNCTIONS = {
     "arithmetic": lambda x, y: torch.add(x, y, alpha=2) * torch.sub(x, y, alpha=3) + (1 - x) / (2 + y * y) - (-x),
     "roots": lambda x, y: (x.abs() + 1).sqrt() + (y.exp() + 1).rsqrt() + (x * x + 1).log() + (y * y + 1).reciprocal(),
     "powers": lambda x, y: (x / 2) ** 18 + y**3 + (x * x + 1) ** -1.5 + (y * y + 1) ** 0.3 + 2**x,
-    "comparisons": lambda x, y: x * (x > y) + 2.0 * (x >= 1) + 4.0 * (x < y) + 8.0 * (y <= 1) + 16.0 * (x == 1) + (y != 1),
+    "comparisons": lambda x, y: (
+        x * (x > y) + 2.0 * (x >= 1) + 4.0 * (x < y) + 8.0 * (y <= 1) + 16.0 * (x == 1) + (y != 1)
+    ),
     "logic": lambda x, y: x * ((x > 0) & (y > 0)) + 2.0 * ((x > 0) | (y > 0)) + 4.0 * ~(x > 0) + x.isnan().float(),
-    "logic by name": lambda x, y: x * torch.logical_and(x > 0, y > 0) + 2.0 * torch.logical_or(x > 0, y > 0) + torch.logical_not(y > 0),
+    "logic by name": lambda x, y: (
+        x * torch.logical_and(x > 0, y > 0) + 2.0 * torch.logical_or(x > 0, y > 0) + torch.logical_not(y > 0)
+    ),
     "signs": lambda x, y: x.sign() * y + 2 * y.sgn(),
-    "clamps": lambda x, y: x.clamp(-0.5, 0.7) + 2 * y.clamp_min(0.1) + 4 * y.clamp_max(0.2) + 8 * F.hardtanh(x, -0.3, 0.4),
+    "clamps": lambda x, y: (
+        x.clamp(-0.5, 0.7) + 2 * y.clamp_min(0.1) + 4 * y.clamp_max(0.2) + 8 * F.hardtanh(x, -0.3, 0.4)
+    ),
     "extremes": lambda x, y: torch.maximum(x, y + 0.01) + 2 * torch.minimum(x, -y - 0.01),
     "selections": lambda x, y: torch.where(x > 0, x, y) + 2 * x.masked_fill(y > 0, 3),
     "mixtures": lambda x, y: torch.lerp(x, y, 0.3) + torch.addcmul(x, x, y, value=2),
     "activations": lambda x, y: x.relu() + 2 * y.sigmoid() + 4 * x.tanh() + 8 * F.softplus(y, beta=2, threshold=3),
-    "constants": lambda x, y: x * torch.ones_like(x) + torch.zeros_like(x) + y * torch.full_like(x, 3) + x.new_full(x.shape, 4),
-    "constants by shape": lambda x, y: x * torch.ones(x.shape) * x.new_ones(x.shape) + torch.zeros(x.shape) + x.new_zeros(x.shape) + y * torch.full(x.shape, 5.0),
+    "constants": lambda x, y: (
+        x * torch.ones_like(x) + torch.zeros_like(x) + y * torch.full_like(x, 3) + x.new_full(x.shape, 4)
+    ),
+    "constants by shape": lambda x, y: (
+        x * torch.ones(x.shape) * x.new_ones(x.shape)
+        + torch.zeros(x.shape)
+        + x.new_zeros(x.shape)
+        + y * torch.full(x.shape, 5.0)
+    ),
     "a masked write": edited(lambda z, y: z.__setitem__(y > 0, 0.5)),
     "a hand-written function": lambda x, y: Filling.apply(x) + y,
 }

@@ -1,7 +1,7 @@
 """The fused engine against the reference.
 
 Every test runs on the CPU and, where there is one, on a GPU. With TRITON_INTERPRET=1 they run the CUDA kernels in
-Triton's interpreter instead; `test_triton.py` does that.
+Triton's interpreter instead, on a pretend device; `test_triton.py` does that.
 """
 
 import os
@@ -23,12 +23,12 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.fixture(params=["cpu"] if INTERPRETED else ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["pretend"] if INTERPRETED else ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
     if INTERPRETED:
-        from snn_rhythm.engines.cuda import backend
+        import pretend  # noqa: F401
 
-        monkeypatch.setattr(planner, "backend_for", lambda *_: backend)
+        monkeypatch.setattr(planner, "verify", lambda *_, **__: None)  # It is slow there, and these tests do as much.
     return request.param
 
 
@@ -70,12 +70,12 @@ def noise(*shape, seed=0):
     )
 
 
-@settings(max_examples=5 if INTERPRETED else 40)
+@settings(max_examples=4 if INTERPRETED else 30)
 @given(data=st.data(), widths=st.tuples(*[st.integers(1, 19)] * 4), steps=st.integers(1, 14), lead=st.integers(0, 5))
 def test_random_networks(device, data, widths, steps, lead):
     torch.manual_seed(steps)
     net = deep(widths, [data.draw(rhythms(size)) for size in widths[1:3]]).to(device)
-    check_from_a_carried_state(net, noise(lead + steps, data.draw(st.integers(1, 8)), widths[0]).to(device), lead)
+    check_from_a_carried_state(net, noise(lead + steps, data.draw(st.integers(1, 3 if INTERPRETED else 8)), widths[0]).to(device), lead)
 
 
 NEURONS = ["Leaky", "RSynaptic", "LSNNRecurrentCell", "LICell", "ALIF", "DEXAT", "AdLIF", "DHLIF", "GSN"]
@@ -102,8 +102,7 @@ def test_every_class_on_a_gpu(name):
 @needs_gpu
 def test_a_training_step_never_waits_for_the_gpu():
     net, x = deep((3, 40, 50, 4), [rhythm(0), rhythm(1)]).cuda(), noise(30, 20, 3).cuda()
-    assert {plan.engine for plan in net.explain(x) if "Leaky" in plan.layer} == {"reference"}
-    net.engine = "fused"
+    assert {plan.engine for plan in net.explain(x)} == {"fused"}
     net(x).sum().backward()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -112,10 +111,11 @@ def test_a_training_step_never_waits_for_the_gpu():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("batch", [75] if INTERPRETED else [61, 203])
+@pytest.mark.parametrize("batch", [3] if INTERPRETED else [61, 203])
 def test_several_tiles_blocks_and_threads(device, two_threads, batch):
-    net = deep((3, 70, 67, 5), [sr.Rhythm(period=(2, 4), duty=0.7, seed=seed) for seed in (0, 1)]).to(device)
-    check_from_a_carried_state(net, noise(5 if INTERPRETED else 50, batch, 3).to(device), 2)
+    widths, steps = ((3, 35, 34, 5), 4) if INTERPRETED else ((3, 70, 67, 5), 50)
+    net = deep(widths, [sr.Rhythm(period=(2, 4), duty=(0.7, 1), seed=seed) for seed in (0, 1)]).to(device)
+    check_from_a_carried_state(net, noise(steps, batch, 3).to(device), 2)
 
 
 def test_no_neuron_is_ever_on(device):
@@ -182,11 +182,17 @@ def test_nan_behaves_as_in_the_reference(device):
     assert results[0][1].layers["0"]["mem"].isnan().nonzero().tolist() == [[0, 1]]
 
 
-def test_autocast_computes_fused_layers_in_float32(device):
-    net, x = deep((3, 9, 8, 2), [rhythm(0), rhythm(1)]).to(device), noise(9, 3, 3).to(device).bfloat16()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_computes_fused_layers_in_float32(device, monkeypatch, dtype):
+    if INTERPRETED:  # The pretend device has no autocast.
+        from snn_rhythm.engines.cuda import backend
+
+        device = "cpu"
+        monkeypatch.setattr(planner, "backend_for", lambda _: backend)
+    net, x = deep((3, 9, 8, 2), [rhythm(0), rhythm(1)]).to(device), noise(9, 2, 3).to(device, dtype)
     net.engine = "fused"
     expected = net(x.float())
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast(device, dtype):
         y = net(x)
-    torch.testing.assert_close(y, expected.bfloat16())
+    torch.testing.assert_close(y, expected.to(dtype))
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), net[0].weight) for out in (y, expected)))

@@ -10,7 +10,12 @@ from torch import nn
 import snn_rhythm as sr
 from snn_rhythm.engines import memory
 
-BY_HAND = {"mean": lambda y: y.mean(0), "sum": lambda y: y.sum(0), "max": lambda y: y.max(0).values, "last": lambda y: y[-1]}
+BY_HAND = {
+    "mean": lambda y: y.mean(0),
+    "sum": lambda y: y.sum(0),
+    "max": lambda y: y.max(0).values,
+    "last": lambda y: y[-1],
+}
 engines = pytest.mark.parametrize("engine", ["fused", "reference"])
 
 
@@ -69,7 +74,11 @@ def test_padding_reaches_no_statistics():
 
 @pytest.mark.parametrize("kind", ["mean", "max"])
 def test_the_pooled_sequence_is_never_stored(monkeypatch, kind):
-    net, sizes, empty = sr.Sequential(*layers("spikes"), sr.Pool(kind), nn.Linear(7, 2), engine="fused"), [], memory.empty
+    net, sizes, empty = (
+        sr.Sequential(*layers("spikes"), sr.Pool(kind), nn.Linear(7, 2), engine="fused"),
+        [],
+        memory.empty,
+    )
     with torch.no_grad():
         expected = net[-1](BY_HAND[kind](net[:-2](inputs(3000))))
         net(inputs())
@@ -95,18 +104,23 @@ def test_bad_use_is_named():
 
 
 @pytest.mark.parametrize(
-    "neuron", [lambda: snn.Leaky(0.9, 0.3), lambda: snn.RLeaky(0.8, linear_features=7), lambda: sr.neurons.ALIF(7, tau_mem=2.0)]
+    "neuron",
+    [lambda: snn.Leaky(0.9, 0.3), lambda: snn.RLeaky(0.8, linear_features=7), lambda: sr.neurons.ALIF(7, tau_mem=2.0)],
 )
 @pytest.mark.parametrize("chunk", [1, 9])
 @torch.no_grad()
 def test_a_long_stream_is_right_and_keeps_few_schedules(neuron, chunk):
-    net = sr.Sequential(nn.Linear(4, 7), sr.gate(neuron(), sr.Rhythm(period=(2, 9), duty=0.4), reset_on_wake=False), engine="fused")
+    net = sr.Sequential(
+        nn.Linear(4, 7), sr.gate(neuron(), sr.Rhythm(period=(2, 9), duty=0.4), reset_on_wake=False), engine="fused"
+    )
     x, first = inputs(2700, 1), sr.StreamState(10**15, {})
     state, parts = first, []
     for part in x.split(chunk):
         y, state = net.stream(part, state)
         parts.append(y)
-    (segment,) = [stage for plans in net._plans._by_shape.values() for stage in plans[0].stages if hasattr(stage, "windows")]
+    (segment,) = [
+        stage for plans in net._plans._by_shape.values() for stage in plans[0].stages if hasattr(stage, "windows")
+    ]
     assert sum(window.steps for window in segment.windows._recent) <= 2048
     net.engine = "reference"
     torch.testing.assert_close((torch.cat(parts), state), net.stream(x, first), rtol=1e-4, atol=1e-4)

@@ -32,7 +32,7 @@ def intercepting(handler: Callable[..., Any]) -> Iterator[None]:
             yield
         finally:
             for cls, (own, _) in originals.items():
-                delattr(cls, "forward") if own is None else setattr(cls, "forward", own)  # noqa: B010
+                delattr(cls, "forward") if own is None else setattr(cls, "forward", own)
 
 
 def _replacement(handler: Callable[..., Any], cls: type, own: Any, forward: Any) -> _Intercepted:

@@ -1,13 +1,14 @@
-"""Recognises the ways in which a loop gathers its results: running sums, rows written in turn, stacks reduced."""
+"""Recognises the ways in which a loop gathers its results: running sums, rows written in turn, and stacks."""
 
 from collections import Counter
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snn_rhythm.engines.capture.recorder import OnCopies
-from snn_rhythm.engines.graph import Call, Graph, Value, inputs_of, producers_of
+from snn_rhythm.engines.graph import Call, Graph, Value, inputs_of
 from snn_rhythm.engines.primitives import over_time
 
 
@@ -28,9 +29,7 @@ def with_gathering_named(graph: Graph, sites: dict[Call, Any], lengths: set[int]
             if len(chain) + 1 >= min(lengths) > 2 and (new := rewrite(chain, lengths)):
                 replaced |= {link: [] for link in chain} | {chain[-1]: new}
         calls = [new for call in calls for new in replaced.get(call, [call])]
-    calls = [_as_stacked(call) for call in calls]
-    producers = producers_of(calls)
-    return [new for call in calls for new in _reduction(call, producers, uses) or [call]]
+    return [_as_stacked(call) for call in calls]
 
 
 def _chains(calls: list[Call], sites: dict[Call, Any], uses: Counter[Value]) -> list[list[Call]]:
@@ -51,7 +50,7 @@ def _is_addition(call: Call) -> bool:
 
 def _running_sum(chain: list[Call], lengths: set[int]) -> list[Call]:
     total, terms = chain[-1].results[0], []
-    for before, link in zip(chain, chain[1:], strict=False):
+    for before, link in pairwise(chain):
         terms.append(link.args[link.args[0] is before.results[0]])
     start, first = chain[0].args
     if not isinstance(first, Value) or (len(chain) > 1 and chain[1].args[0] is not chain[0].results[0]):
@@ -102,40 +101,15 @@ def moving_axis(indices: list[Any], rank: int) -> tuple[int, int, tuple[Any, ...
 def _as_stacked(call: Call) -> Call:
     if call.func is not torch.stack or not call.args or not call.records_gradient:
         return call
-    axis = _axis(call)
+    axis = axis_of(call)
     is_uniform = all(value.dtype == call.results[0].dtype for value in call.args[0])
     if not isinstance(axis, int | None) or not is_uniform:
         return call
     return Call(stacked, (list(call.args[0]), (axis or 0) % len(call.results[0].shape)), call.results, place=call.place)
 
 
-def _axis(call: Call) -> Any:
+def axis_of(call: Call) -> Any:
     """None if the call names no axis, and a string if it has other options."""
     options = [*call.args[1:], *call.kwargs.values()]
     is_plain = len(options) <= 1 and call.kwargs.keys() <= {"dim", "axis"}
     return (options[0] if options else None) if is_plain else "other options"
-
-
-def _reduction(call: Call, producers: dict[Value, Call], uses: Counter[Value]) -> list[Call]:
-    source = producers.get(call.args[0]) if call.args and isinstance(call.args[0], Value) else None
-    if source is None or source.func is not stacked or not call.records_gradient:
-        return []
-    (values, axis), rank, result = source.args, len(source.results[0].shape), call.results[0]
-    if call.name == "__getitem__":
-        index = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
-        is_last = index[axis : axis + 1] in ((-1,), (len(values) - 1,)) and index[:axis] == (slice(None),) * axis
-        is_last = is_last and all(item in (slice(None), ...) for item in index[axis + 1 :])
-        return [Call(reduced, (values, "last"), (result,), place=call.place)] if is_last else []
-    along = _axis(call)
-    if type(along) is not int or along % rank != axis or result.form != values[0].form:
-        return []
-
-    def make(kind: str, value: Value) -> Call:
-        return Call(reduced, (values, kind), (value,), place=call.place)
-
-    if call.name == "sum" or (call.name == "max" and not uses[call.results[1]]):
-        return [make(call.name, result)]
-    if call.name == "mean":
-        total = Value.like(result)
-        return [make("sum", total), Call(torch.div, (total, len(values)), (result,), place=call.place)]
-    return []

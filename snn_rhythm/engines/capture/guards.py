@@ -139,7 +139,8 @@ class Guards:
             if not self.read[1].hold(tensors, by_version=not all(tensor.is_cpu for tensor in tensors)):
                 return None
         # A rhythm's buffers count edits through `.data` too.
-        return leaves if self.rhythms[2].hold([*map(dict.get, *self.rhythms[:2])], by_version=True) else None  # type: ignore[arg-type]
+        waves: Any = [*map(dict.get, *self.rhythms[:2])]
+        return leaves if self.rhythms[2].hold(waves, by_version=True) else None
 
     def _are_equal(self) -> bool:
         now = [*map(dict.get, *self.same[:2]), *map(call, self.same_by_call[0])]

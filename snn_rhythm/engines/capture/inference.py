@@ -20,6 +20,8 @@ class Behaviour(NamedTuple):
     """For each result, the operand whose memory it may share."""
     edits: tuple[int, ...]
     """The operands that it changes in place."""
+    edited: tuple[Value, ...]
+    """What they are like afterwards."""
     is_random: bool
     reads_values: bool
     """Its result is no tensor, or has a shape that depends on the data."""
@@ -33,7 +35,7 @@ def infer(call: Call) -> Behaviour:
 
 def _infer_either_way(call: Call) -> Behaviour:
     try:
-        return _infer(call, roomy=False)
+        return _infer(call, roomy=call.name == "__setitem__" or call.name.endswith("_") != call.name.endswith("__"))
     except (RuntimeError, ValueError):  # It writes to an operand, or minds its layout.
         return _infer(call, roomy=True)
 
@@ -59,14 +61,18 @@ def _infer(call: Call, roomy: bool) -> Behaviour:
     is_many = isinstance(returned, tuple | list)
     parts = list(returned) if is_many else [] if returned is None and edits else [returned]
     if not all(isinstance(part, Tensor) and part.layout is torch.strided for part in parts):
-        return Behaviour(None, (), (), (), False, True)
+        return Behaviour(None, (), (), (), (), False, True)
     memory = [*map(private.memory_of, operands)]
     shares = [memory.index(own) if own in memory else None for own in map(private.memory_of, parts)]
     if clock.name_of(call.func) in _SOMETIMES_VIEWS:
         shares = [0]
     results = tuple(map(Value.like, parts))
     container = type(returned) if is_many else None
-    return Behaviour(container, results, tuple(shares), tuple(edits), tags.is_random, tags.reads_values)
+    edited = tuple(Value.like(operands[index]) for index in edits)
+    # An autograd function is replayed whole, so it may read what it likes on the way to a result of its input's shape.
+    is_sealed = call.name == "apply" and all(result.shape in (each.shape for each in operands) for result in results)
+    reads_values = tags.reads_values and not is_sealed
+    return Behaviour(container, results, tuple(shares), tuple(edits), edited, tags.is_random, reads_values)
 
 
 class _Tags(private.TorchDispatchMode):

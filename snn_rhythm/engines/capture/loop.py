@@ -69,7 +69,7 @@ class LoopCapture:
         if getattr(module, "runs_whole_sequences", False):
             raise Refusal("it holds an snn_rhythm.Sequential, which fuses its own layers")
         if module in dict(supported_neurons(module)).values():
-            if "forward" in vars(module) or getattr(module, "observers", ()):
+            if "forward" in vars(module) or vars(module).get("observers"):
                 raise Refusal(f"a {bare_class_of(module).__name__} is observed, or its forward has been replaced")
             vars(module)["forward"] = functools.partial(self._neuron_call, module)
             self._intercepted.append(module)
@@ -129,9 +129,10 @@ class _Stepper:
                     self._rehearsed[key] = function(*zeros)
         return self._rehearsed[key]
 
-    def advance(self, x: Tensor, state: State, t: int | Tensor | None) -> tuple[Tensor, State]:
+    def advance(self, x: Tensor, state: State, t: int | Tensor | None = None) -> tuple[Tensor, State]:
         recorder = self.recorder
         with recorder.paused():
+            t = clock.step_of(state.values()) if t is None else t
             if not self.variables:
                 self.variables = tuple(state)
                 recorder.mark_as_read(self.own_tensors())

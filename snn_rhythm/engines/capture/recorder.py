@@ -71,7 +71,7 @@ class Symbol(Tensor):
     __torch_function__ = private.NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise Refusal(f"it runs {func} from TorchScript or C++, where it cannot be followed")
 
 
@@ -245,7 +245,7 @@ class Recorder(TorchFunctionMode):
                 return result
             if not isinstance(result, Tensor) or result.layout is not torch.strided:
                 raise Refusal(f"the result of {name} is no dense tensor ({self.here().line})")
-            behaviour = Behaviour(None, (Value.like(result),), (None,), (), behaviour.is_random, False)
+            behaviour = Behaviour(None, (Value.like(result),), (None,), (), (), behaviour.is_random, False)
         results = self._edit(call, tensors, behaviour) if behaviour.edits else self._compute(call, tensors, behaviour)
         returned = behaviour.container(results) if behaviour.container else results[0] if results else None
         if any(hasattr(tensor, "next_step") for tensor in tensors):
@@ -308,9 +308,7 @@ class Recorder(TorchFunctionMode):
                 raise Refusal(f"it edits a tensor that has a gradient, under no_grad ({self.here().line})")
         for tensor in tensors:
             self.value_of(tensor)
-        edited = tuple(Value.like(binding.value) for binding in bindings)
-        for value in edited:
-            value.requires_grad |= call.records_gradient and any(each.requires_grad for each in call.operands)  # type: ignore[union-attr]
+        edited = tuple(map(Value.like, behaviour.edited))
         call.is_random = behaviour.is_random
         if pure := _pure_form(call):
             self.add(replace(pure, results=edited), self.site())
@@ -419,6 +417,6 @@ def key_of(call: Call, of_value: Any) -> Any:
             return kind, *map(frozen, item)
         if kind is slice:
             return kind, item.start, item.stop, item.step
-        return kind, item if kind.__hash__ else id(item)
+        return kind, id(item) if kind.__hash__ is None else item
 
     return call.func, frozen(call.args), *call.kwargs, frozen([*call.kwargs.values()]), call.records_gradient

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_rhythm.engines.capture.gathering import moving_axis, reduced, stacked, with_gathering_named
+from snn_rhythm.engines.capture.layouts import with_sequences_opened
 from snn_rhythm.engines.capture.recorder import Recorder
 from snn_rhythm.engines.capture.watch import Refusal
 from snn_rhythm.engines.graph import (
@@ -25,7 +26,9 @@ from snn_rhythm.engines.graph import (
     ordered_groups,
     producers_of,
 )
-from snn_rhythm.engines.primitives import NeuronStep, over_time
+from snn_rhythm.engines.primitives import NeuronStep, cut, laid_out, over_time
+
+NO_LOOP = "it steps no neuron more than once: compile the code that holds the loop over time"
 
 
 def roll(graph: Graph, recorder: Recorder) -> Graph:
@@ -33,14 +36,14 @@ def roll(graph: Graph, recorder: Recorder) -> Graph:
     counts = Counter((recorder.sites[call], call.func) for call in graph.calls if isinstance(call.func, NeuronStep))
     lengths = {count for count in counts.values() if count > 1}
     if not lengths:
-        raise Refusal("it steps no neuron more than once: compile the code that holds the loop over time")
+        raise Refusal(NO_LOOP)
     calls = with_gathering_named(graph, recorder.sites, lengths | {length + 1 for length in lengths})
     problems = []
     for skipped in (0, 1):  # The first step often differs, as in `if t == 0`.
         rolled = _Roller(calls, _families(calls, recorder, lengths, skipped)).graph(graph)
         problems.append(_irregularity(rolled.calls, skipped))
         if not problems[-1]:
-            return rolled
+            return with_sequences_opened(rolled)
     raise Refusal(problems[0])
 
 
@@ -135,7 +138,7 @@ class _Roller:
         if call.func is reduced:
             return replace(call, func=over_time, args=(self._sequence(tuple(call.args[0])), call.args[1]))
         if call.func is stacked and any(value in self._members for value in call.args[0]):
-            return replace(call, func=_laid_out, args=(self._sequence(tuple(call.args[0])), call.args[1]))
+            return replace(call, func=laid_out, args=(self._sequence(tuple(call.args[0])), call.args[1]))
         return call.mapped(self._single)
 
     def _single(self, value: Value) -> Value:
@@ -152,16 +155,17 @@ class _Roller:
         if (sequence := self._whole(values, len(values))) is not None:
             return sequence
         func: Any
+        args: tuple[Any, ...]
         if (rest := self._whole(values[1:], len(values) - 1)) is not None:
             func, args = _prepended, (self._single(values[0]), rest)
-        elif (cut := self._cut(values)) is not None:
-            func, args = _steps_of, cut
+        elif (found := self._cut(values)) is not None:
+            func, args = cut, found
         else:
             func, args = torch.stack, (tuple(map(self._single, values)),)
         return self._make(func, args, lambda: (Value.like(values[-1], is_sequence=True),))[0]
 
     def _cut(self, values: tuple[Value, ...]) -> tuple[Any, ...] | None:
-        """The arguments of `_steps_of`, if `values` were taken in turn from one tensor."""
+        """The arguments of `cut`, if `values` were taken in turn from one tensor."""
         calls: list[Any] = [self._producers.get(value) for value in values]
         if None in calls or not all(call.args and call.args[0] is calls[0].args[0] for call in calls):
             return None
@@ -177,24 +181,15 @@ class _Roller:
         return None
 
     def _make(self, func: Any, args: tuple[Any, ...], results: Any) -> tuple[Value, ...]:
-        key = func, *(repr(arg) if func is _steps_of and isinstance(arg, tuple) else arg for arg in args)
+        key = func, *(repr(arg) if func is cut and isinstance(arg, tuple) else arg for arg in args)
         if key not in self._made:
             self._made[key] = results()
             self._calls.append(Call(func, args, self._made[key]))
         return self._made[key]
 
 
-def _steps_of(source: Tensor, axis: int, start: int, steps: int, index: tuple[Any, ...]) -> Tensor:
-    """A view with time first. `index` is applied to each step."""
-    return source.narrow(axis, start, steps).movedim(axis, 0)[(slice(None), *index)]
-
-
 def _prepended(first: Tensor, rest: Tensor) -> Tensor:
     return torch.cat([first[None], rest])
-
-
-def _laid_out(sequence: Tensor, axis: int) -> Tensor:
-    return sequence.movedim(0, axis).contiguous()
 
 
 def _irregularity(calls: list[Call], skipped: int) -> str:

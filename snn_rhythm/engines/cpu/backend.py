@@ -57,8 +57,9 @@ class _Launcher:
         self._frame = [0] * (records.HEAD + len(listing.places))
         self._frame[records.BATCH], self._frame[records.EVERYONE] = listing.circuit.batch, self._everyone.ctypes.data
         self.by_kind: dict[str, list[tuple[Any, int]]] = {}
-        for (kind, *key), place in listing.places.items():  # type: ignore[misc]
-            self.by_kind.setdefault(kind, []).append((key[-1], place))
+        key: Any
+        for key, place in listing.places.items():
+            self.by_kind.setdefault(key[0], []).append((key[-1], place))
         for index, place in self.by_kind.get("array", []):
             self._frame[place] = listing.arrays[index].ctypes.data
         self._words, self._driver = listing.words.ctypes.data, source.driver()
@@ -246,9 +247,5 @@ class _Circuit(torch.autograd.Function):
         ):
             raise RuntimeError("a tensor changed its shape, type or device between the forward and the backward pass")
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return (
-                None,
-                None,
-                None,
-                *ctx.kernel.backward(saved[:count], saved[count:], grads, ctx.time, ctx.needs_input_grad[3:]),
-            )
+            found = ctx.kernel.backward(saved[:count], saved[count:], grads, ctx.time, ctx.needs_input_grad[3:])
+        return None, None, None, *found

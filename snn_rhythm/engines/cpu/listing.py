@@ -79,7 +79,8 @@ class Listing:
         self.totals = [total._replace(start=zeros_from + total.start.offset) for total in self.totals]  # type: ignore[attr-defined]
         parts = self.opening, self.step, self.closing
         bounds = np.cumsum([driver.END + 1, *(2 * len(part) for part in parts)]).tolist()
-        head, records = [is_backward, zeros_from // 2, self.floats // 2, *bounds], []
+        head = [is_backward, zeros_from // 2, self.floats // 2, *bounds]
+        records: list[int] = []
         for function, record in (operation for part in parts for operation in part):
             head += function, bounds[-1] + len(records)
             records += [zeros_from + word.offset if isinstance(word, _InZeros) else word for word in words(record)]

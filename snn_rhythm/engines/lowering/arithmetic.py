@@ -119,13 +119,14 @@ def with_zeros(targets: list[Node], zeros: Collection[str]) -> list[Node]:
             simple[node] = args[2]
         elif node.op in ("add", "sub") and args[1] is zero:
             simple[node] = args[0]
-        elif (node.op == "mul" and zero in args) or (node.op in _KEEP_ZERO and set(args) == {zero}):
-            simple[node] = zero
-        elif node.op == "div" and args[0] is zero and args[1].op == "const" and args[1] is not zero:
+        elif _vanishes(node.op, args, zero):
             simple[node] = zero
         else:
             simple[node] = node.graph.apply(node.op, *args) if args else node
     return [simple[target] for target in targets]
 
 
-_KEEP_ZERO = ("neg", "absolute", "sqrt", "gt", "ne")
+def _vanishes(op: str, args: list[Node], zero: Node) -> bool:
+    if op == "div":
+        return args[0] is zero and args[1].op == "const" and args[1] is not zero
+    return zero in args if op == "mul" else op in ("neg", "absolute", "sqrt", "gt", "ne") and set(args) == {zero}

@@ -70,7 +70,7 @@ class Lowering(TorchDispatchMode):
         from_bool = all(tensor.dtype == torch.bool for tensor in tensors)
         if result.dtype not in (torch.float32, torch.bool) and (result.is_floating_point() or not from_bool):
             raise NotFusableError(f"the kernels compute in float32, and its step uses {result.dtype}")
-        if result.dtype == torch.bool and name in ("add", "_to_copy", "copy"):
+        if result.dtype == torch.bool and name in ("add", "to", "_to_copy", "copy"):
             node = node.call("ne", 0)
         self._bind(result, node)
         return result

@@ -61,7 +61,7 @@ def _primitive(op: str) -> Callable[..., Node]:
 
 
 ELEMENTWISE: dict[str, Callable[..., Node]] = {
-    **dict.fromkeys(["alias", "clone", "detach", "expand", "view", "_unsafe_view", "_to_copy"], _same),
+    **dict.fromkeys(["alias", "clone", "detach", "expand", "view", "_unsafe_view", "to", "_to_copy"], _same),
     **{op: _primitive(op) for op in ["mul", "neg", "exp", "log", "sqrt", "gt", "ge", "eq", "ne", "where"]},
     **dict.fromkeys(["sgn", "sign"], lambda x: (x > 0) - (x < 0)),
     **dict.fromkeys(["logical_and", "bitwise_and"], _both),
@@ -102,6 +102,7 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
 
 FILLED_WITH: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"], lambda *_: 0),
+    "_efficientzerotensor": lambda *_: 0,
     **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda *_: 1),
     **dict.fromkeys(["full", "full_like", "new_full"], lambda *args: args[-1]),
 }

@@ -72,7 +72,7 @@ class Program:
         stores = list(stores)
         saved = self.taped if "tape" in loads else []
         names: dict[Node, str] = {}
-        lines = []
+        lines: list[str] = []
         for node in ancestors((node for _, node in stores), stop_at=saved):
             name = f"v{len(lines)}"
             if node in saved:

@@ -121,7 +121,9 @@ def _unchanged(tensor: Tensor) -> Tensor:
 def _split(
     calls: list[Call], results: list[Value], arguments: list[Value], shape: tuple[int, ...], is_brief: bool
 ) -> Step:
-    varying, prelude, products, own = set(arguments), [], [], []
+    varying, prelude = set(arguments), []
+    products: list[Call] = []
+    own: list[Call] = []
     for call in calls:
         is_filled = (call.name in FILLED_WITH or call.func is blank) and call.results[0].shape == shape
         if varying.isdisjoint(call.inputs) and not (is_filled and len(shape) > 1):
@@ -137,15 +139,15 @@ def _split(
     made = {value for call in own for value in call.results}
     used = [value for value in dict.fromkeys([*inputs_of(own), *results]) if value not in made]
     for value in used:
-        if value not in varying and not _broadcasts(value.shape, shape):
+        if value not in varying and not broadcasts(value.shape, shape):
             raise NotFusableError(f"its step mixes neurons, through a tensor of shape {value.shape}")
-    stills = [value for value in used if value not in varying and not _broadcasts(value.shape, (1, *shape[1:]))]
+    stills = [value for value in used if value not in varying and not broadcasts(value.shape, (1, *shape[1:]))]
     params = [value for value in used if value not in varying and value not in stills]
     device = arguments[0].device
     return Step(shape, device, prelude, products, own, results, [v for v in used if v in varying], stills, params)
 
 
-def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
+def broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
     return len(shape) <= len(onto) and all(a in (1, b) for a, b in zip(shape[::-1], onto[::-1], strict=False))
 
 
@@ -202,5 +204,5 @@ class Visit:
         if seeds:
             grads = torch.autograd.grad([y for y, _ in seeds], leaves, [seed for _, seed in seeds], allow_unused=True)
             found = {id(leaf): lowering.node(grad) for leaf, grad in zip(leaves, grads, strict=True)}
-        gradients = [[found.get(id(leaf), lowering.graph.lift(0)) for leaf in group] for group in groups]
-        return Program(nodes[0], nodes[1], learned, *gradients, **options)  # type: ignore[misc]
+        drives, state, params = ([found.get(id(leaf), lowering.graph.lift(0)) for leaf in group] for group in groups)
+        return Program(nodes[0], nodes[1], learned, drives, state, params, **options)

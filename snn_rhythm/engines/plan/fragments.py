@@ -11,31 +11,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from snn_rhythm.engines.circuit import Cell, Convolution, Delay, Node, Noise, Product, Select, Tap, size_of
-from snn_rhythm.engines.graph import Before, Call, Value
-from snn_rhythm.engines.lowering.step import Step, Tracer, Visit
+from snn_rhythm.engines.graph import RESHAPES, Before, Call, Value
+from snn_rhythm.engines.lowering.step import Step, Tracer, Visit, broadcasts
 from snn_rhythm.engines.masks import Index
 from snn_rhythm.engines.plan import geometry
 from snn_rhythm.errors import NotFusableError
 
-_REARRANGEMENTS = frozenset(
-    [
-        *("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "contiguous", "clone"),
-        *(
-            "__getitem__",
-            "chunk",
-            "split",
-            "narrow",
-            "select",
-            "expand",
-            "repeat",
-            "flip",
-            "roll",
-            "cat",
-            "concat",
-            "stack",
-        ),
-    ]
-)
+_JOINS = frozenset(["cat", "concat", "stack"])
+_REARRANGEMENTS = RESHAPES | {
+    *("permute", "transpose", "__getitem__", "chunk", "split", "narrow", "select", "expand", "repeat", "flip", "roll")
+}
 
 
 @dataclass
@@ -61,20 +46,18 @@ class Fragment:
 
     def per_neuron(self, param: Value, shape: tuple[int, ...], device: torch.device) -> Value:
         """`param` as a kernel takes it: float32 on the `device`, with one entry or one per neuron."""
-        if math.prod(param.shape) in (1, math.prod(shape[1:])) and (param.dtype, param.device) == (
-            torch.float32,
-            device,
-        ):
+        entries = math.prod(param.shape)
+        if entries in (1, math.prod(shape[1:])) and param.dtype is torch.float32 and param.device == device:
             return param
-        target = Value(
-            (1, *shape[1:]) if math.prod(param.shape) > 1 else (), torch.float32, device, param.requires_grad
-        )
+        target = Value((1, *shape[1:]) if entries > 1 else (), torch.float32, device, param.requires_grad)
         return self.outside(_spread, param, target.shape, device, like=target)
 
     def tap(self, wire: Value, shape: tuple[int, ...]) -> Tap:
         """`wire`, broadcast to `shape`."""
         if wire.shape == shape:
             return Tap(wire)
+        if not broadcasts(wire.shape, shape):
+            raise NotFusableError("it mixes neurons")
         if not wire.is_sequence:
             return Tap(self.outside(Tensor.expand, wire, shape, like=Value.like(wire, shape=shape)))
         if len(wire.shape) != len(shape) or wire.shape[0] != shape[0]:
@@ -120,7 +103,7 @@ def lower_call(tracer: Tracer, call: Call) -> Fragment:
         return _pooling(tracer, call)
     if name == "batch_norm":
         return _frozen_norm(tracer, call)
-    if name in _REARRANGEMENTS and all(map(is_varying, call.operands)):
+    if name in _JOINS or (name in _REARRANGEMENTS and all(map(is_varying, call.operands))):
         return _rearrangement(tracer, call)
     if len(call.results) != 1:
         raise NotFusableError(f"the kernels do not know {getattr(call.func, 'func', call.func).__name__} in place")
@@ -164,10 +147,9 @@ def elementwise(
     with visit.lowering_arithmetic():
         results = step.run(visit.env)
         program = visit.program([], results) if own else visit.program(results, [])
-    wires = {"outputs": (), "state": (state,), "finals": (output,)} if own else {"outputs": (output,)}
-    fragment.nodes.append(
-        Cell(program, size_of(output), tuple(taps.values()), params=fragment.params_of(step), **wires)
-    )  # type: ignore[arg-type]
+    wires: Any = {"outputs": (), "state": (state,), "finals": (output,)} if own else {"outputs": (output,)}
+    cell = Cell(program, size_of(output), tuple(taps.values()), params=fragment.params_of(step), **wires)
+    fragment.nodes.append(cell)
     return fragment
 
 
@@ -236,9 +218,8 @@ def _frozen_norm(tracer: Tracer, call: Call) -> Fragment:
         return [x * scale + (own.get("bias", 0) - own["running_mean"] * scale)]
 
     fragment = Fragment()
-    return elementwise(
-        tracer, fragment, normalise, [fragment.wire(given["input"]), *map(given.get, names)], call.results[0]
-    )  # type: ignore[list-item]
+    operands = [fragment.wire(given["input"]), *(given[name] for name in names)]
+    return elementwise(tracer, fragment, normalise, operands, call.results[0])
 
 
 def _dropout(tracer: Tracer, call: Call) -> Fragment:
@@ -278,15 +259,8 @@ def lower_pooling_over_time(tracer: Tracer, call: Call, steps: int | Value) -> F
     fragment.outside(_constant, -math.inf if kind == "max" else 0.0, *start.form, like=start)
     everyone = Index(geometry.zeros(size_of(output)))
     operands = [Tap(sequence), *(Tap(value, everyone) for value in weights if value is not None)]
-    return elementwise(
-        tracer,
-        fragment,
-        _running_max if kind == "max" else _running_sum,
-        operands,
-        output,
-        start,
-        [1][: len(operands) - 1],
-    )
+    gather = _running_max if kind == "max" else _running_sum
+    return elementwise(tracer, fragment, gather, operands, output, start, fixed=range(1, len(operands)))
 
 
 def _running_sum(total: Tensor, x: Tensor, weight: Tensor | None = None) -> list[Tensor]:

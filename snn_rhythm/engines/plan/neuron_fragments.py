@@ -69,7 +69,7 @@ def lower_neuron(
             wires[source] = wires.get(source) or fragment.wire(given[source])
             fragment.nodes += [replace(node, source=wires[source]) for node in nodes]
         else:
-            spikes = traced.state.index(source), names.index(*fed_back)
+            spikes = traced.state.index(source), names.index(next(iter(fed_back)))
             feedback += [Feedback(at, *spikes, node.weight, node.bias) for at, node in enumerate(nodes, len(taps))]
         taps |= {value: Tap(wire) for value, wire in outputs.items()}
     lowered = traced.lower(list(taps), names, keeps_state)

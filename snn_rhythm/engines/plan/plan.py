@@ -2,7 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +22,14 @@ _PATIENCE, _RETRY_EVERY = 8, 64
 _WORTH_PLANNING_ANEW = 200
 """Steps. Planning takes about as long as half as many steps of a plain loop."""
 
-# Capturing replaces methods and resets generators for a moment.
-_capturing = threading.RLock()
+_lock = threading.RLock()
+
+
+@contextmanager
+def capturing() -> Iterator[None]:
+    """One thread at a time, since a capture replaces methods and resets generators for a moment."""
+    with _lock, plain_autograd():
+        yield
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Plans:
         is_costly = plans and (plans[0].refusal or max(steps, plans[0].steps) < _WORTH_PLANNING_ANEW)
         if is_costly and self._misses[key] > _PATIENCE and self._misses[key] % _RETRY_EVERY:
             return None
-        with _capturing, plain_autograd():
+        with capturing():
             plan = make()
             others = [item for item in self._by_shape.items() if item[0] != key]
             self._by_shape = dict([*others[1 - _SHAPES_KEPT :], (key, [plan, *plans[: _PLANS_PER_SHAPE - 1]])])

@@ -1,5 +1,6 @@
 """Decides which calls of a graph share a kernel, and in what order everything runs."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
@@ -39,6 +40,8 @@ from snn_rhythm.engines.schedule import Windows
 from snn_rhythm.errors import NotFusableError
 
 _STEPS_FOR_DUTY = 64
+_SMALL_PRODUCT = 1e6
+"""Multiply-adds. In a brief call, leaving the kernel for fewer costs more than they do."""
 
 
 class Stage(Protocol):
@@ -79,20 +82,14 @@ class _Planner:
             if group[0].steps is not None or self._is_pooling(group[0]):
                 loops = {call: self._loop_of(call) for call in group}
                 backend = backend_for(loops[group[0]][2])
-                is_own_feedback = (
-                    len(group) == 1 and isinstance(group[0].func, NeuronStep) and carries_own_state(group[0])
-                )
                 has_delays = any(isinstance(operand, Before) for call in group for operand in call.operands)
-                if len(set(loops.values())) > 1 or (
-                    has_delays
-                    and not backend.HAS_DELAYS
-                    and not (is_own_feedback and isinstance(group[0].args[0], Value))
-                ):
+                needs_delays = has_delays and not _only_carries_state(group)
+                if len(set(loops.values())) > 1 or (needs_delays and not backend.HAS_DELAYS):
                     raise NotFusableError("these kernels cannot take what feeds back to it from the step before")
                 self.fragments |= {call: self._fragment(call, backend, len(group) > 1) for call in group}
                 self.loops |= loops
-        except NotFusableError as error:
-            self.reasons |= dict.fromkeys(group, str(error))
+        except Exception as error:
+            self.reasons |= dict.fromkeys(group, _reason(error, group[0].results[0].device, is_expected=True))
 
     def _is_pooling(self, call: Call) -> bool:
         return call.func is over_time and self.producers.get(call.args[0]) in self.fragments
@@ -159,11 +156,13 @@ class _Planner:
         if not isinstance(node, Product | Convolution) or len(outputs_of(node)) > 1:
             return False
         senders, receivers = (float(stretch(circuit.masks[side]).mean()) for side in (node.source, node))
-        return backend_for(node.weight.device).prefers_pytorch(node, senders, receivers, circuit.batch) and not (
+        if (
             self.is_brief
             and isinstance(node, Product)
-            and circuit.batch * node.weight.shape[0] * node.weight.shape[1] < 1e6
-        )
+            and circuit.batch * math.prod(node.weight.shape) < _SMALL_PRODUCT
+        ):
+            return False
+        return backend_for(node.weight.device).prefers_pytorch(node, senders, receivers, circuit.batch)
 
     def _drop_loose_ends(self) -> None:
         """What shares its kernel with no neuron and no feedback is as well off in PyTorch."""
@@ -265,13 +264,7 @@ class _Planner:
             segment = self._segment(calls, backend_for(device))
             verify(segment, self._known(segment), with_gradients=torch.is_grad_enabled())
         except Exception as error:
-            if device.type == "cpu" and isinstance(error, NotFusableError):
-                raise
-            reason = str(error) if isinstance(error, NotFusableError) else f"the kernel failed with {error!r}"
-            warnings.warn(
-                f"snn_rhythm runs some layers as a plain loop on {device}: {reason}", RuntimeWarning, stacklevel=2
-            )
-            raise NotFusableError(reason) from error
+            raise NotFusableError(_reason(error, device, is_expected=device.type == "cpu")) from error
         return segment
 
     def _known(self, segment: Segment) -> Env:
@@ -279,9 +272,9 @@ class _Planner:
         env, wanted = dict(self.tracer.sources.objects), [value for value in segment.inputs if not value.is_sequence]
         with torch.no_grad():
             for call in needed_for(wanted, self.graph.calls):
-                if call.steps is None and not call.is_random and not isinstance(call.func, NeuronStep):
-                    if all(value in env for value in call.inputs):
-                        call.run(env)
+                is_settled = call.steps is None and not call.is_random and not isinstance(call.func, NeuronStep)
+                if is_settled and all(value in env for value in call.inputs):
+                    call.run(env)
         return env
 
     def _segment(self, calls: list[Call], backend: Backend) -> Segment:
@@ -298,27 +291,23 @@ class _Planner:
         owned = {value: _owners(objects[value], neurons) for value in read}
         owned = {value: owners for value, owners in owned.items() if owners or value not in inputs}
         outputs = self._leaving(calls)
+        timed = [call for call in neurons if isinstance(call.func.neuron, Gated)]
+        clocks = {call.args[1:3] for call in timed if not call.func.neuron.rhythm.is_always_on}
+        is_float32 = all(value.dtype is torch.float32 for value in (*circuit.tensors, *outputs))
         return Segment(
             loop=self._stepwise([call for call in calls if call.steps is not None]),
             reductions=[call for call in calls if call.steps is None],
             inputs=[value for value in inputs if value not in owned],
             owned=owned,
             outputs=outputs,
-            clocks=list(
-                {
-                    call.args[1:3]
-                    for call in neurons
-                    if isinstance(call.func.neuron, Gated) and not call.func.neuron.rhythm.is_always_on
-                }
-            ),
+            clocks=list(clocks),
             prelude=prelude,
             pauses={value: cell for fragment in fragments for value, cell in fragment.pauses.items()},
             circuit=circuit,
             kernel=backend.Kernel(circuit),
             windows=Windows([*{*circuit.masks.values()}], circuit.timings, backend.NEEDS_EXACT_WINDOWS),
             postlude=postlude,
-            is_float32=not private.autocast_state()
-            and all(v.dtype is torch.float32 for v in (*circuit.tensors, *outputs)),
+            is_float32=is_float32 and not private.autocast_state(),
         )
 
     def _without_dense_inputs(self, calls: list[Call], prelude: list[Call]) -> list[Node]:
@@ -328,18 +317,13 @@ class _Planner:
         wired = {node.outputs: node for node in circuit.nodes if isinstance(node, Product)}
         kept: list[Node] = []
         for node in nodes:
-            is_outer = (
-                isinstance(node, Product) and node.route is None and node.source not in given and node.outputs in wired
-            )
-            if (
-                is_outer
-                and node.outputs[0] not in self.producers
-                and (not node.source.is_sequence or self._is_dense(wired[node.outputs], circuit, stretch))
-            ):  # type: ignore[union-attr]
-                node.outputs[0].is_sequence = node.source.is_sequence  # type: ignore[union-attr]
-                prelude.append(Call(_float_linear, (node.source, node.weight, node.bias), node.outputs))  # type: ignore[union-attr]
-            else:
-                kept.append(node)
+            if isinstance(node, Product) and node.route is None and node.source not in given and node.outputs in wired:
+                is_dense = not node.source.is_sequence or self._is_dense(wired[node.outputs], circuit, stretch)
+                if is_dense and node.outputs[0] not in self.producers:
+                    node.outputs[0].is_sequence = node.source.is_sequence
+                    prelude.append(Call(_float_linear, (node.source, node.weight, node.bias), node.outputs))
+                    continue
+            kept.append(node)
         return kept
 
     def verdicts(self) -> list[Verdict]:
@@ -352,6 +336,20 @@ class _Planner:
             )
             for call in self.graph.calls
         ]
+
+
+def _reason(error: Exception, device: torch.device, is_expected: bool) -> str:
+    """For a fallback. It comes with a warning, unless it is a refusal that `is_expected`."""
+    reason = str(error) if isinstance(error, NotFusableError) else f"making its kernel failed with {error!r}"
+    if not (is_expected and isinstance(error, NotFusableError)):
+        warnings.warn(f"snn_rhythm runs some layers as a plain loop on {device}: {reason}", RuntimeWarning, 1)
+    return reason
+
+
+def _only_carries_state(group: list[Call]) -> bool:
+    call, *others = group
+    is_lone_neuron = not others and isinstance(call.func, NeuronStep)
+    return is_lone_neuron and carries_own_state(call) and isinstance(call.args[0], Value)
 
 
 def _float_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

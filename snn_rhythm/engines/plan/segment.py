@@ -64,13 +64,8 @@ class Segment:
                 tensor if value.dtype is torch.uint8 and not value.is_sequence else tensor.float()
                 for tensor, value in zip(tensors, self.circuit.tensors, strict=True)
             ]
-        env.update(
-            zip(
-                self.circuit.results,
-                self.kernel.run(tensors, window, start - window.start, steps, is_noisy),
-                strict=True,
-            )
-        )
+        results = self.kernel.run(tensors, window, start - window.start, steps, is_noisy)
+        env.update(zip(self.circuit.results, results, strict=True))
         for call in self.postlude:
             call.run(env)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -43,14 +43,7 @@ class Stepwise:
             before, now = now, {value: steps[t] for value, steps in rows.items()}
             for call in self.calls:
                 if isinstance(call.func, NeuronStep):
-                    call = Call(
-                        call.func,
-                        (*call.args[:2], call.args[2] + t, *call.args[3:]),
-                        call.results,
-                        {},
-                        None,
-                        call.records_gradient,
-                    )
+                    call = replace(call, args=(*call.args[:2], call.args[2] + t, *call.args[3:]))
                 now.update(zip(call.results, call.apply(lookup), strict=True))
             for value, record in records.items():
                 record.append(now[value])

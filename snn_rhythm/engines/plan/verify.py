@@ -40,7 +40,7 @@ def _difference(segment: Segment, known: Env, seed: int) -> str:
     steps = Value()
     calls = [_quiet(call, steps) for call in segment.loop.calls]
     short = replace(segment, loop=Stepwise(calls, segment.loop.sequences), prelude=_shortened(segment))
-    env = _inputs(segment, known, noise) | {steps: _STEPS}
+    env: Env = _inputs(segment, known, noise) | {steps: _STEPS}
     fused, plain = dict(env), dict(env)
     with short.bound_to(env):
         short.run_fused(fused, 0, is_noisy=False)
