@@ -33,6 +33,7 @@ class Backend(_DummyBackendModule):
 
 _setup_privateuseone_for_python_backend("pretend", Backend())
 DEVICE = torch.device("pretend", 0)
+missing_types = []
 waits = []
 """The operations for which a host would have had to wait."""
 
@@ -42,6 +43,8 @@ class Elsewhere(torch.Tensor):
 
     @staticmethod
     def __new__(cls, inner):
+        if inner.dtype in missing_types:
+            raise TypeError(f"{DEVICE} has no {inner.dtype}")
         form = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
         tensor = cls._make_wrapper_subclass(cls, inner.shape, device=DEVICE, **form)
         tensor.inner = inner

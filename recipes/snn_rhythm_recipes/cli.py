@@ -174,9 +174,28 @@ def denoise(
 
 
 @app.command()
+def export(run: RunFolder, out: Annotated[Path, Argument(metavar="OUT.onnx")], code: RunCode = None) -> None:
+    """Write one step of a run's best network as ONNX, and check it in ONNX Runtime."""
+    from snn_rhythm_recipes.errors import naming_missing_extra
+
+    with naming_missing_extra("onnx,recipes"):
+        from snn_rhythm_recipes.exporting import export_run
+
+        print(export_run(run, out, code))
+
+
+@app.command()
+def check() -> None:
+    """Print versions, and compare each engine with the plain loop on each device. Fails if any differs."""
+    from snn_rhythm_recipes.check import run_checks
+
+    run_checks()
+
+
+@app.command()
 def bench(
     suite: Annotated[
-        list[str] | None, Option(help="headline (the default), neurons, duty, scaling, dvs or all.")
+        list[str] | None, Option(help="headline (the default), loops, stream, neurons, duty, scaling, dense or all.")
     ] = None,
     out: Annotated[Path, Option(help="The folder for bench.json and bench.png.")] = Path("runs/bench"),
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",

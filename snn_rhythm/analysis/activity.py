@@ -105,9 +105,8 @@ def activity(model: nn.Module, x: Tensor, *, batch_dim: int = 1) -> Activity:
     names = {id(weight): name for name, weight in twin.named_parameters()}
     synapses: dict[str, Operations] = defaultdict(Operations)
     for call, grad in zip(products.calls, needed, strict=True):
-        operations = (
-            float((call.pairs if grad is None else call.pairs[grad.isnan()]).sum(dtype=torch.float64)) / samples
-        )
+        pairs = call.pairs if grad is None else call.pairs[grad.isnan()]
+        operations = float(pairs.cpu().sum(dtype=torch.float64)) / samples  # Apple's MPS has no float64.
         totals = synapses[names.get(id(_parameter_behind(call.weight)), "other")]
         totals.accumulates += operations * call.is_binary
         totals.multiply_accumulates += operations * (not call.is_binary)

@@ -26,7 +26,7 @@ def spike_distance(spikes: Tensor, other: Tensor, p: float = 2) -> Tensor:
 
 def lipschitz_bounds(weight: Tensor, *, decay: float, threshold: float, steps: int) -> LipschitzBounds:
     """For a layer of leaky neurons behind `weight`, [out, in], over `steps` steps."""
-    weight = weight.detach().double()
+    weight = weight.detach().cpu().double()
     constant = float(weight.norm(dim=0).max())
     # The strongest current comes from all of a row's positive senders, or all its negative ones.
     reach = 2 * float(torch.maximum(weight.relu().sum(dim=1), (-weight).relu().sum(dim=1)).max()) / threshold

@@ -78,6 +78,7 @@ def plot_energy(
     ax.set(xlabel="estimated energy per sample (µJ)", ylabel=metric)
     ax.margins(0.15)
     ax.set_xlim(left=0)
+    ax.update_datalim([(0, 0)])  # An axis that began at the lowest score would exaggerate the gaps.
     ax.legend(frameon=False)
     return ax
 
@@ -95,6 +96,7 @@ def plot_robustness(
             ax.plot(list(result[kind]), list(result[kind].values()), marker="o", markersize=4, label=name)
             ax.set_xticks(list(result[kind]))
     ax.set(xlabel=_LEVEL_NAMES[kind], ylabel=metric)
+    ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
     ax.xaxis.set_inverted(kind == "quantisation")
     ax.legend(frameon=False, fontsize="small")
     return ax

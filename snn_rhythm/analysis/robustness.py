@@ -76,10 +76,13 @@ def perturbed(
     "gaussian" is added to the input. "thermal" multiplies the input and every spike by `1 + level * normal`.
     "silence" drops each spike, before recurrence and adaptation see it. "quantisation" rounds each weight matrix.
     """
-    generator = torch.Generator(x.device).manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)  # On the CPU, so that every device gets the same noise.
 
     def normal(like: Tensor) -> Tensor:
-        return torch.empty_like(like).normal_(generator=generator)
+        return _on_cpu(like).normal_(generator=generator).to(like.device)
+
+    def silenced(spikes: Tensor) -> Tensor:
+        return spikes * _on_cpu(spikes).bernoulli_(1 - level, generator=generator).to(spikes.device)
 
     if kind == "gaussian":
         return working_copy(model), _clipped(x + level / 255 * normal(x), x, bounds)
@@ -87,9 +90,7 @@ def perturbed(
         noisy = _clipped(x * (1 + level * normal(x)), x, bounds) if x.is_floating_point() else x
         return _with_spikes_changed(model, lambda spikes: spikes * (1 + level * normal(spikes))), noisy
     if kind == "silence":
-        return _with_spikes_changed(
-            model, lambda s: s * torch.empty_like(s).bernoulli_(1 - level, generator=generator)
-        ), x
+        return _with_spikes_changed(model, silenced), x
     if kind == "quantisation":
         return _quantised(model, level), x
     raise ValueError(f"kind must be one of {list(LEVELS)}, got {kind!r}")
@@ -105,14 +106,19 @@ def attack(
     twin, radius, x = working_copy(model).requires_grad_(False), level / 255, x.detach()
     steps, size, moved = 1, radius, x
     if kind == "pgd":
-        start = torch.empty_like(x).uniform_(-radius, radius, generator=torch.Generator(x.device).manual_seed(seed))
-        steps, size, moved = _PGD_STEPS, _PGD_STEP_SIZE, _clipped(x + start, x, bounds)
+        start = _on_cpu(x).uniform_(-radius, radius, generator=torch.Generator().manual_seed(seed)).to(x.device)
+        # Larger radii than the paper's need larger steps, to be crossed at all.
+        steps, size, moved = _PGD_STEPS, max(_PGD_STEP_SIZE, 2 * radius / _PGD_STEPS), _clipped(x + start, x, bounds)
     for _ in range(steps):
         reset(twin)
         moved = moved.clone().requires_grad_()
         (grad,) = torch.autograd.grad(torch.as_tensor(loss(twin, moved)), moved)
         moved = _clipped((moved.detach() + size * grad.sign()).clamp(x - radius, x + radius), x, bounds)
     return moved
+
+
+def _on_cpu(like: Tensor) -> Tensor:
+    return torch.empty_like(like, device="cpu")
 
 
 def _logits(model: nn.Module, x: Tensor) -> Tensor:

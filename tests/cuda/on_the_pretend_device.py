@@ -57,7 +57,7 @@ def test_the_device_objects_to_a_tensor_on_the_cpu():
         X.to(DEVICE) + X
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", sorted(ALL.keys() - {"SLSTM"}))  # Off the CPU, PyTorch's LSTM needs a real card.
 def test_the_gate_sizes_itself_on_the_device(name):
     case = ALL[name]
     net = sr.Sequential(sr.gate(case.make(), sr.Rhythm(**RHYTHM), reset_on_wake=False), engine="reference")
@@ -140,14 +140,16 @@ def test_a_compiled_loop_leaves_its_convolution_to_pytorch():
     assert rows["one"].engine == rows["two"].engine == "fused"
 
 
-def test_the_analysis():
+def test_the_analysis_needs_no_float64(monkeypatch):
+    monkeypatch.setattr(pretend, "missing_types", [torch.float64])  # As on Apple's MPS.
     net, labels = chain(sr.Pool()), torch.tensor([0, 1])
     net.engine = "reference"
 
     def measures(net, x, labels):
         flow = analysis.gradient_flow(net, x, lambda y: y.square().sum())
         scores = analysis.robustness(net, x, labels, levels={kind: each[:1] for kind, each in analysis.LEVELS.items()})
-        return analysis.activity(net, x).accumulates, [each.cpu() for each in flow.values()], len(scores)
+        bounds = analysis.lipschitz_bounds(net[0].weight, decay=0.9, threshold=0.5, steps=6)
+        return analysis.activity(net, x).accumulates, [each.cpu() for each in flow.values()], scores, tuple(bounds)
 
     found = measures(copy.deepcopy(net).to(DEVICE), X.to(DEVICE), labels.to(DEVICE))
     torch.testing.assert_close(found, measures(net, X, labels))

@@ -1,7 +1,6 @@
 """Models with their own loop over time, as users write them. Each maps its input to logits, [B, classes]."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import snntorch as snn
 import torch
@@ -80,19 +79,10 @@ class EventFrames(nn.Module):
         return torch.stack([self.net(frame) for frame in x]).sum(0)
 
 
-class Loop(NamedTuple):
-    build: Callable[[int], nn.Module]
-    input_shape: Callable[[int, int], tuple[int, ...]]
-    """From the steps and the batch."""
-    options: dict[str, Any]
-    """For `gate_model`, beside the example and the duty."""
-
-
-_FRAMES: Callable[[int, int], tuple[int, ...]] = lambda steps, batch: (steps, batch, 2, 34, 34)  # noqa: E731
-LOOPS = {
-    "still image, 784-1000-10": Loop(StillImage, lambda _, batch: (batch, 784), {}),
-    "three layers of 128 with skips": Loop(Skips, lambda steps, batch: (steps, batch, 16), {}),
-    "Norse recurrent cell and integrator": Loop(NorseRecurrent, lambda steps, batch: (steps, batch, 16), {}),
-    "two convolutions, a wave per channel": Loop(EventFrames, _FRAMES, {"per_channel": True}),
-    "two convolutions, a wave per neuron": Loop(EventFrames, _FRAMES, {"per_channel": False}),
+LOOPS: dict[str, tuple[Callable[[int], nn.Module], tuple[int, ...]]] = {
+    "still image": (StillImage, (784,)),
+    "skips": (Skips, (16,)),
+    "Norse recurrent": (NorseRecurrent, (16,)),
+    "convolutions": (EventFrames, (2, 34, 34)),
 }
+"""Each is built from the number of steps, and takes steps of this shape."""

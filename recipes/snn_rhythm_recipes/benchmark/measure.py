@@ -1,6 +1,8 @@
 """Measures one network. It is called in a process of its own, so that no contender inherits another's heap."""
 
+import os
 import statistics
+import tempfile
 import threading
 import time
 import warnings
@@ -9,34 +11,31 @@ from itertools import pairwise
 
 import psutil
 import torch
-from torch.nn import functional as F
 
-from snn_rhythm_recipes.benchmark.cases import Case
-from snn_rhythm_recipes.benchmark.networks import build
+import snn_rhythm as sr
+from snn_rhythm_recipes.benchmark.cases import JAX, Case
+from snn_rhythm_recipes.benchmark.workloads import workload
 
 _FEWEST_REPEATS, _MOST_REPEATS, _SECONDS = 5, 100, 2.0
 
 
 def measure(case: Case, contender: str, device: str) -> dict[str, float]:
-    """A step's median time and extra memory, and the time of the very first, short step, which compiles."""
+    """The median time and the extra memory of the case's work, and the time of the first call, which compiles."""
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    model = build(case, contender).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
-    x = torch.rand(case.steps, case.batch, case.widths[0], device=device)
-    labels = torch.randint(case.widths[-1], (case.batch,), device=device)
-
-    def step(steps: int = case.steps) -> None:
-        optimizer.zero_grad()
-        F.cross_entropy(model(x[:steps]), labels).backward()
-        optimizer.step()
-
-    first = _timed(lambda: step(8), device)
-    memory = _extra_memory(step, device)
-    times: list[float] = []
-    while len(times) < _FEWEST_REPEATS or (sum(times) < _SECONDS and len(times) < _MOST_REPEATS):
-        times.append(_timed(step, device))
-    return {"seconds": statistics.median(times), "extra_bytes": memory, "first_call_seconds": first}
+    with tempfile.TemporaryDirectory() as cache:
+        if case.model:  # Its first call is reported, so it must start cold.
+            os.environ.update(dict.fromkeys(["SNN_RHYTHM_CACHE", "TORCHINDUCTOR_CACHE_DIR"], cache))
+        work = workload(case, contender, device)
+        # A short call leaves no memory behind for the next to reuse, but some contenders compile for each length.
+        first = _timed(lambda: work(case.steps if case.model or contender == JAX else 8), device)
+        sr.release_memory()
+        memory = _extra_memory(lambda: work(case.steps), device)
+        times: list[float] = []
+        while len(times) < _FEWEST_REPEATS or (sum(times) < _SECONDS and len(times) < _MOST_REPEATS):
+            times.append(_timed(lambda: work(case.steps), device))
+    seconds = statistics.median(times) / (case.steps if case.is_stream else 1)
+    return {"seconds": seconds, "extra_bytes": memory, "first_call_seconds": first}
 
 
 def matrix_product_rate(device: str) -> float:

@@ -1,6 +1,7 @@
 """One network in each library. All map [T, B, in] to time-averaged logits [B, out]."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -9,48 +10,67 @@ import torch
 from torch import Tensor, nn
 
 import snn_rhythm as sr
-from snn_rhythm_recipes.benchmark.cases import OURS, PLAIN, Case
+from snn_rhythm_recipes.benchmark.cases import AS_A_LOOP, GATED, OURS, OWN_LOOP, PLAIN, TORCH_COMPILE, Case
+from snn_rhythm_recipes.benchmark.loops import LOOPS, StillImage
 
-_BETA, _THRESHOLD = 0.9, 0.3
+BETA, THRESHOLD = 0.9, 0.3
 
 
-def build(case: Case, contender: str) -> nn.Module:
+def example(case: Case) -> Tensor:
+    """A batch of random input."""
+    if not case.model:
+        return torch.rand(case.steps, case.batch, case.widths[0])
+    kind, shape = LOOPS[case.model]
+    x = torch.rand(*[case.steps] * (kind is not StillImage), case.batch, *shape)
+    return (x < 0.1).float() if len(shape) > 1 else x
+
+
+def build(case: Case, contender: str) -> Any:
+    if case.model:
+        return _hand_written(case, contender)
     readout = nn.Linear(case.widths[-2], case.widths[-1])
     shapes = list(enumerate(pairwise(case.widths[:-1])))
-    if contender.startswith("SpikingJelly"):
-        return _SpikingJelly([shape for _, shape in shapes], readout, multi_step=contender.endswith("multi-step"))
-    neuron = case.neuron if contender in (OURS, PLAIN) else "LIFBoxCell"
+    neuron = case.neuron if contender in (*GATED, PLAIN) else "LIFNode" if "Jelly" in contender else "LIFBoxCell"
     layers = [_layer(neuron, index, *shape) for index, shape in shapes]
-    if contender != OURS:
-        return _Loop(layers, readout, compiled=contender.endswith("compiled"))
-    for index, layer in enumerate(layers):
+    for index, layer in enumerate(layers) if contender in GATED else ():
         sr.gate(layer[-1], case.rhythm(index), reset_on_wake=neuron != "ASRNN")
-    return _Averaged(sr.Sequential(*(part for layer in layers for part in layer), readout, engine="fused"))
+    chain = [*(part for layer in layers for part in layer), readout]
+    if neuron == "LIFNode":
+        net = _SpikingJelly(chain, multi_step=contender != "SpikingJelly")
+        return sr.compile(net, "fused") if contender == OURS else net
+    if contender in GATED and contender not in (AS_A_LOOP, OWN_LOOP):
+        return sr.Sequential(*chain, *[] if case.is_stream else [sr.Pool("mean")], engine="fused")
+    loop = _Loop(layers, readout, compiled=contender == "Norse compiled")
+    return sr.compile(loop, "fused") if contender == AS_A_LOOP else loop
+
+
+def _hand_written(case: Case, contender: str) -> Any:
+    net = LOOPS[case.model][0](case.steps)
+    if contender in GATED:
+        sr.gate_model(net, example(replace(case, batch=2)), **case.settings())
+        for rhythm in (part for part in net.modules() if isinstance(part, sr.Rhythm)):
+            case.at_its_duty(rhythm)
+    return sr.compile(net, "fused") if contender == OURS else torch.compile(net) if contender == TORCH_COMPILE else net
 
 
 def _layer(neuron: str, index: int, inputs: int, size: int) -> list[nn.Module]:
     """Its weights, unless the neurons own them, and its neurons."""
+    if neuron == "LIFNode":
+        from spikingjelly.activation_based.neuron import LIFNode
+
+        return [nn.Linear(inputs, size), LIFNode(1 / (1 - BETA), False, THRESHOLD, detach_reset=True)]
     if neuron.endswith("Cell"):
         import norse.torch as norse
 
         cell = getattr(norse, neuron)
         return [cell(inputs, size)] if "Recurrent" in neuron else [nn.Linear(inputs, size), cell()]
     makers: dict[str, Callable[[], nn.Module]] = {
-        "Leaky": lambda: snn.Leaky(_BETA, _THRESHOLD),
-        "RLeaky": lambda: snn.RLeaky(_BETA, linear_features=size, threshold=_THRESHOLD),
-        "Synaptic": lambda: snn.Synaptic(0.5, _BETA, _THRESHOLD),
+        "Leaky": lambda: snn.Leaky(BETA, THRESHOLD),
+        "RLeaky": lambda: snn.RLeaky(BETA, linear_features=size, threshold=THRESHOLD),
+        "Synaptic": lambda: snn.Synaptic(0.5, BETA, THRESHOLD),
         "ASRNN": lambda: sr.neurons.ALIF(size, tau_mem=5.0, tau_adapt=700.0, recurrent=index < 2),
     }
     return [nn.Linear(inputs, size), makers[neuron]()]
-
-
-class _Averaged(nn.Module):
-    def __init__(self, net: nn.Module) -> None:
-        super().__init__()
-        self.net = net
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.net(x).mean(dim=0)
 
 
 class _Loop(nn.Module):
@@ -71,11 +91,11 @@ class _Loop(nn.Module):
         return self.readout(x), after
 
     def forward(self, x: Tensor) -> Tensor:
-        fresh = [getattr(neuron, "reset_mem", lambda: None)() for neuron in self.neurons]
-        # Norse makes its state in the first step, in a way that cannot be compiled.
-        total, states = self.step(x[0], [state if isinstance(state, tuple) else (state,) for state in fresh])
-        for step in x[1:]:
-            output, states = self.later_step(step, states)
+        states = [getattr(neuron, "reset_mem", lambda: None)() for neuron in self.neurons]
+        states, total = [state if isinstance(state, tuple) else (state,) for state in states], x.new_zeros(())
+        for t, step in enumerate(x):
+            # Norse makes its state in the first step, in a way that cannot be compiled.
+            output, states = (self.later_step if t else self.step)(step, states)
             total = total + output
         return total / len(x)
 
@@ -83,16 +103,12 @@ class _Loop(nn.Module):
 class _SpikingJelly(nn.Module):
     """In multi-step mode on a GPU, SpikingJelly picks its own fused kernels."""
 
-    def __init__(self, shapes: list[tuple[int, int]], readout: nn.Module, multi_step: bool) -> None:
-        from spikingjelly.activation_based import functional, neuron
+    def __init__(self, layers: list[nn.Module], multi_step: bool) -> None:
+        from spikingjelly.activation_based import functional
 
         super().__init__()
-        options = {"tau": 1 / (1 - _BETA), "decay_input": False, "v_threshold": _THRESHOLD, "detach_reset": True}
-        layers = [
-            (nn.Linear(*shape), neuron.LIFNode(**options, step_mode="m" if multi_step else "s")) for shape in shapes
-        ]
-        self.net = nn.Sequential(*(part for layer in layers for part in layer), readout)
-        self.multi_step, self.reset_net = multi_step, functional.reset_net
+        self.net, self.multi_step, self.reset_net = nn.Sequential(*layers), multi_step, functional.reset_net
+        functional.set_step_mode(self.net, "m" if multi_step else "s")
 
     def forward(self, x: Tensor) -> Tensor:
         self.reset_net(self.net)

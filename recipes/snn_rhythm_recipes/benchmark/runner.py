@@ -2,10 +2,7 @@
 
 import functools
 import multiprocessing
-import platform
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +12,18 @@ from matplotlib.figure import Figure
 from snn_rhythm_recipes.benchmark.cases import OURS, PLAIN, SUITES, Case
 from snn_rhythm_recipes.benchmark.measure import matrix_product_rate, measure, useful_operations
 from snn_rhythm_recipes.errors import RecipeError, unknown
+from snn_rhythm_recipes.machine import device_name, versions
 from snn_rhythm_recipes.training.evaluation import pick_device
 from snn_rhythm_recipes.training.run_folder import write_json
 
-_LIBRARIES = ("torch", "numba", "snntorch", "norse", "spikingjelly")
+_PATIENCE = 300
+"""Seconds for one contender."""
 
 
-def run_benchmark(suites: list[str], out: Path, device_name: str, steps: int | None, batch: int | None) -> None:
+def run_benchmark(suites: list[str], out: Path, wanted_device: str, steps: int | None, batch: int | None) -> None:
     if wrong := next((name for name in suites if name not in (*SUITES, "all")), None):
         raise RecipeError(unknown("suite", wrong, [*SUITES, "all"]))
-    device = pick_device(device_name).type
+    device = pick_device(wanted_device).type
     out.mkdir(parents=True, exist_ok=True)
     machine = _describe_machine(device)
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
@@ -33,10 +32,9 @@ def run_benchmark(suites: list[str], out: Path, device_name: str, steps: int | N
     for suite in SUITES if "all" in suites else suites:
         for case in SUITES[suite]:
             case = replace(case, steps=steps or case.steps, batch=batch or case.batch)
-            results = {name: _measured(case.without_rhythm, name, device) for name in case.rivals}
-            results[OURS] = _measured(replace(case, rivals=()), OURS, device)
+            results = {name: _measured(case.seen_by(name), name, device) for name in (*case.rivals, OURS)}
             rows.append({"suite": suite, "label": _label(case), "case": asdict(case), "results": results})
-            if case.neuron == "Leaky" and "seconds" in results[OURS]:
+            if case.neuron == "Leaky" and not (case.model or case.is_stream) and "seconds" in results[OURS]:
                 rate = useful_operations(case) / results[OURS]["seconds"]
                 rows[-1]["share_of_product_rate"] = rate / (machine["product_gflops"] * 1e9)
             _print(rows[-1])
@@ -47,9 +45,11 @@ def run_benchmark(suites: list[str], out: Path, device_name: str, steps: int | N
 
 @functools.cache
 def _measured(case: Case, contender: str, device: str) -> dict[str, Any]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
         try:
-            return pool.submit(measure, case, contender, device).result()
+            return pool.apply_async(measure, (case, contender, device)).get(_PATIENCE)
+        except multiprocessing.TimeoutError:
+            return {"skipped": f"it did not finish in {_PATIENCE} s"}
         except ModuleNotFoundError as error:
             return {"skipped": f"{error.name} is not installed"}
         except Exception as error:
@@ -59,19 +59,17 @@ def _measured(case: Case, contender: str, device: str) -> dict[str, Any]:
 
 
 def _describe_machine(device: str) -> dict[str, Any]:
-    installed = {package.name.lower(): package.version for package in metadata.distributions()}
-    return {
-        "device": torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU",
-        "threads": torch.get_num_threads(),
-        "product_gflops": round(matrix_product_rate(device) / 1e9, 1),
-        **{name: installed[name] for name in _LIBRARIES if name in installed},
-    }
+    rate = round(matrix_product_rate(device) / 1e9, 1)
+    return {"device": device_name(device), "threads": torch.get_num_threads(), "product_gflops": rate, **versions()}
 
 
 def _label(case: Case) -> str:
-    sizes = case.widths[1:-1]
+    if case.model:
+        waves = {None: "", True: ", a wave per channel", False: ", a wave per neuron"}[case.per_channel]
+        return f"{case.model}, T {case.steps}, batch {case.batch}, duty {case.duty or 'as chosen'}{waves}"
+    sizes, length = case.widths[1:-1], "one streamed step" if case.is_stream else f"T {case.steps}"
     duty = sum(case.rhythm(layer).mean_duty * size for layer, size in enumerate(sizes)) / sum(sizes)
-    return f"{case.neuron} {'-'.join(map(str, case.widths))}, T {case.steps}, batch {case.batch}, duty {duty:.3f}"
+    return f"{case.neuron} {'-'.join(map(str, case.widths))}, {length}, batch {case.batch}, duty {duty:.3f}"
 
 
 def _print(row: dict[str, Any]) -> None:
@@ -81,11 +79,9 @@ def _print(row: dict[str, Any]) -> None:
         if "skipped" in result:
             print(f"  {name:24} skipped: {result['skipped']}")
         else:
-            speed = f"{plain / result['seconds']:7.1f} times the plain loop's speed" if plain else ""
-            print(
-                f"  {name:24} {result['seconds'] * 1e3:9.1f} ms {result['extra_bytes'] / 1e6:7.0f} MB {speed}",
-                flush=True,
-            )
+            speed = f", {plain / result['seconds']:.1f} times the plain loop's speed" if plain else ""
+            cost = f"{result['seconds'] * 1e3:9.3f} ms {result['extra_bytes'] / 1e6:6.0f} MB"
+            print(f"  {name:24} {cost}, first call {result['first_call_seconds']:5.1f} s{speed}", flush=True)
 
 
 def _plot(rows: list[dict[str, Any]]) -> Figure:
@@ -101,7 +97,7 @@ def _plot(rows: list[dict[str, Any]]) -> Figure:
         )
         memory.semilogx([max(result["extra_bytes"] / 1e6, 1) for result in found.values()], list(found), **style)
     time.set_yticks(range(len(rows)), [row["label"] for row in rows], fontsize="small")
-    time.set(xlabel="training step (ms)", ylim=(len(rows) - 0.5, -0.5))
+    time.set(xlabel="time (ms)", ylim=(len(rows) - 0.5, -0.5))
     memory.set_xlabel("extra memory (MB)")
     for ax in (time, memory):
         ax.grid(alpha=0.3)
