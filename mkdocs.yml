@@ -12,7 +12,7 @@ nav:
       - tutorials/4_long_sequences.ipynb
       - tutorials/5_dvs_gestures.ipynb
       - tutorials/6_own_neuron.ipynb
-  - Library: [gating.md, neurons.md, engines.md, analysis.md, api.md]
+  - Library: [gating.md, compile.md, engines.md, neurons.md, export.md, analysis.md, api.md]
   - Recipes: [own_data.md, training.md, tasks.md, audio.md, tuning.md]
   - Measurements: [results.md, benchmarks.md]
   - Help: [troubleshooting.md, contributing.md]

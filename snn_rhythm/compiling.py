@@ -129,12 +129,13 @@ class _Loop:
             for name, part in self._module().named_modules()
             if name and (is_neuron(part) or not any(part.children()))
         }
+        few = max(_FEW, found[0].steps // 2)
         repeats = Counter((verdict.call.place.line, verdict.call.name) for verdict in found[0].verdicts)
         for verdict in found[0].verdicts:
             call, (name, kind, line) = verdict.call, verdict.call.place
             if name in layers:
                 lines.setdefault((name, kind), []).append(verdict)
-            elif line and (verdict.is_fused or call.steps is not None or repeats[line, call.name] > _FEW):
+            elif line and (verdict.is_fused or call.steps is not None or repeats[line, call.name] > few):
                 lines.setdefault((Path(line).name, call.name.strip("_")), []).append(verdict)
         explanation = Explanation(row_for(*key, verdicts) for key, verdicts in lines.items())
         explanation.add_kernels(found[0])

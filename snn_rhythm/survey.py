@@ -88,9 +88,16 @@ def survey_by_example(model: nn.Module, inputs: tuple[Any, ...], ungated: Contai
         layer.has_events = not is_blank and torch.equal(largest, largest.round())
         is_last = name == flow.last
         layer.is_output = name not in flow.read_by_weights or (is_last and name in returned and name in flow.fed_back)
-        layer.values_per_step = largest.numel() / flow.batch / (layer.steps or 1)
+        layer.values_per_step = _values_per_step(largest, flow.batch, layer.steps or 1)
         layer.has_still_input = is_still and (layer.steps or 1) > 1
     return flow.layers
+
+
+def _values_per_step(x: Tensor, batch: int, steps: int) -> float:
+    """An input that cannot be cut into so many steps is coded anew at each, as an image is by a rate."""
+    values = x.numel() / batch
+    is_sequence = values % steps == 0 or any(0 <= size - steps <= 2 for size in x.shape)
+    return values / steps if is_sequence else values
 
 
 class _Flow(TorchFunctionMode):

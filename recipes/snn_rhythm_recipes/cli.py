@@ -195,7 +195,8 @@ def check() -> None:
 @app.command()
 def bench(
     suite: Annotated[
-        list[str] | None, Option(help="headline (the default), loops, stream, neurons, duty, scaling, dense or all.")
+        list[str] | None,
+        Option(help="headline (the default), loops, stream, neurons, duty, scaling, dvs, dense or all."),
     ] = None,
     out: Annotated[Path, Option(help="The folder for bench.json and bench.png.")] = Path("runs/bench"),
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",

@@ -507,6 +507,15 @@ def test_a_step_of_meta_learning():
     )
 
 
+def test_weights_shared_among_positions(monkeypatch):
+    from snn_rhythm.engines.cpu import backend
+
+    monkeypatch.setattr(backend, "prefers_pytorch", lambda *_: False)
+    pair, x = Pair(lambda: Net(stacked()), layers=["one", "two"]), inputs(9, 30).view(9, 3, 2, 5, INPUTS)
+    pair.check(x)
+    assert {row.engine for row in pair.fast.explain(x)} == {"fused"}
+
+
 class Convolutional(nn.Module):
     def __init__(self, rank, options, pooling, pools_first, has_norm):
         super().__init__()

@@ -36,9 +36,9 @@ def train(net, x):
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
 x = torch.rand(12, 6, 4, generator=torch.Generator().manual_seed(0))
-for container in (Loop, sr.Sequential):
+for container, engine in ((Loop, "reference"), (Loop, "fused"), (sr.Sequential, "fused")):
     # Each rank starts from another seed, and with its rhythm still unsized.
-    shared = train(nn.parallel.DistributedDataParallel(model(container, rank)), x[:, rank::2])
+    shared = train(nn.parallel.DistributedDataParallel(sr.compile(model(container, rank), engine)), x[:, rank::2])
     torch.testing.assert_close(shared, train(model(container, 0), x))
 dist.destroy_process_group()
 """

@@ -79,8 +79,8 @@ SUITES = {
         *(Case(widths=(1, 64, width, width, 10)) for width in (64, 512)),
         *(Case(batch=batch) for batch in (1, 16, 64)),
     ],
+    "dvs": [Case(duty=0.3, widths=(2048, 512, 512, 11), steps=500, batch=64)],
     "dense": [
-        Case(duty=0.3, widths=(2048, 512, 512, 11), steps=500, batch=64),
         *(Case(duty=duty, widths=(700, 256, 256, 20), steps=100, batch=128) for duty in (0.1, 0.5, 1.0)),
         *(Case(duty=0.5, widths=(700, 256, 256, 20), steps=25, batch=batch) for batch in (1, 1024)),
     ],

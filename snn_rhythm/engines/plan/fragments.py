@@ -157,9 +157,18 @@ def _linear(call: Call) -> Fragment:
     given = arguments_of(call, "input", "weight", bias=None)
     fragment = Fragment(note="uses only the weights between neurons that are on")
     _require_fixed_weights(given, rank=2)
-    if len(call.results[0].shape) != 2:
-        raise NotFusableError("the kernels take a linear map of [batch, features] only")
-    fragment.nodes.append(Product(call.results, fragment.wire(given["input"]), given["weight"], given["bias"]))
+    source, output = fragment.wire(given["input"]), call.results[0]
+    if len(output.shape) == 2:
+        fragment.nodes.append(Product(call.results, source, given["weight"], given["bias"]))
+        return fragment
+    # The same map at each position, as for a graph's nodes or a text's tokens, is a convolution with one tap.
+    batch, positions = output.shape[0], math.prod(output.shape[1:-1])
+    before, after = (Value.like(wire, shape=(batch, wire.shape[-1], positions)) for wire in (source, output))
+    fragment.nodes += [
+        Select(before, source, geometry.index_of(geometry.numbered((positions, source.shape[-1])).T)),
+        Convolution(after, before, given["weight"], given["bias"], 1, geometry.own_positions(positions)),
+        Select(output, after, geometry.index_of(geometry.numbered(after.shape[1:]).T)),
+    ]
     return fragment
 
 
@@ -210,7 +219,7 @@ def _frozen_norm(tracer: Tracer, call: Call) -> Fragment:
     )
     names = [name for name in ("running_mean", "running_var", "weight", "bias") if given[name] is not None]
     if given["training"] or any(is_varying(given[name]) for name in names):
-        raise NotFusableError("in training, a BatchNorm couples the samples of a batch at every step")
+        raise NotFusableError("its statistics change from step to step")
 
     def normalise(x: Tensor, *values: Tensor) -> list[Tensor]:
         own = {name: value.reshape(-1, *[1] * (x.ndim - 2)) for name, value in zip(names, values, strict=True)}

@@ -26,6 +26,11 @@ def zeros(size: int) -> np.ndarray:
     return np.zeros(size, dtype=np.int32)
 
 
+def own_positions(count: int) -> np.ndarray:
+    """`window_taps` for a window of one."""
+    return np.arange(count, dtype=np.int32)[:, None]
+
+
 def window_taps(source: tuple[int, ...], output: tuple[int, ...], kernel: Any, given: dict[str, Any]) -> np.ndarray:
     """int32 [output positions, kernel size]: the source's position under each tap, or -1 outside it."""
     rank = len(source)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from snn_rhythm import private
+from snn_rhythm import clock, private
 from snn_rhythm.adapter import Gated
 from snn_rhythm.engines.backend import Backend, backend_for
 from snn_rhythm.engines.circuit import Circuit, Convolution, Node, Product, assemble, outputs_of
@@ -97,6 +97,8 @@ class _Planner:
     def _loop_of(self, call: Call) -> tuple[Any, int, torch.device]:
         if call.func is over_time:
             return self.loops[self.producers[call.args[0]]]
+        if call.kwargs.get("training") and clock.name_of(getattr(call.func, "func", call.func)) == "batch_norm":
+            raise NotFusableError("in training, a BatchNorm couples the samples of a batch at every step")
         allowed = (torch.float32, torch.bool, *((torch.float16, torch.bfloat16) if private.autocast_state() else ()))
         for value in call.results:
             if value.dtype not in allowed:
@@ -143,11 +145,8 @@ class _Planner:
         for calls in self._kernels().values():
             circuit, stretch = self._circuit(calls, self._nodes(calls)), Stretch(0, _STEPS_FOR_DUTY)
             for call in (call for call in calls if call in alone and not isinstance(call.func, NeuronStep)):
-                if any(
-                    self._is_dense(node, circuit, stretch)
-                    for node in circuit.nodes
-                    if call.results[0] in outputs_of(node)
-                ):
+                own = {wire for node in self.fragments[call].nodes for wire in outputs_of(node)}
+                if any(self._is_dense(node, circuit, stretch) for node in circuit.nodes if own & {*outputs_of(node)}):
                     del self.fragments[call]
                     self.reasons[call] = "at this size and duty its dense product is the quicker"
         self._drop_loose_ends()
