@@ -47,7 +47,10 @@ def run_benchmark(suites: list[str], out: Path, wanted_device: str, steps: int |
 def _measured(case: Case, contender: str, device: str) -> dict[str, Any]:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         try:
-            return pool.apply_async(measure, (case, contender, device)).get(_PATIENCE)
+            result = pool.apply_async(measure, (case, contender, device)).get(_PATIENCE)
+            pool.close()  # Leaving the context would kill the process before it has tidied up.
+            pool.join()
+            return result
         except multiprocessing.TimeoutError:
             return {"skipped": f"it did not finish in {_PATIENCE} s"}
         except ModuleNotFoundError as error:
