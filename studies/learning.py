@@ -87,7 +87,7 @@ def main() -> None:
                 if gated:
                     sr.gate_model(net, samples.x[:8], seed=seed)
                 duties.append(hidden_duty(net, samples.x[:8]) if gated else 1.0)
-                scores.append(accuracy(study, net, samples, seed))
+                scores.append(accuracy(study, sr.compile(net), samples, seed))  # The same results, sooner.
             spread, duty = statistics.stdev(scores), statistics.mean(duties)
             print(f"{name:20} duty {duty:.2f}  {statistics.mean(scores):.1f} ± {spread:.1f}", flush=True)
 
