@@ -8,6 +8,6 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 
 
-def progress(items: Iterable[Item], doing: str) -> Iterable[Item]:
+def progress(items: Iterable[Item], doing: str, unit: str = "sample") -> Iterable[Item]:
     """Shown only if the work takes more than a second."""
-    return tqdm(items, doing, unit="sample", delay=1, mininterval=0.5, leave=False)
+    return tqdm(items, doing, unit=unit, delay=1, mininterval=0.5, leave=False)

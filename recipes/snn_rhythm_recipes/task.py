@@ -46,6 +46,8 @@ class Task(ABC):
     """What the data folder must hold, and how to get it. Empty for a task that needs no files."""
     fits_rhythm: ClassVar[bool] = False
     """Whether `build_model` knows the `auto` rule."""
+    has_pixels: ClassVar[bool] = False
+    """Whether the input is an image's brightness from 0 to 1, so that a report sizes noise and attacks in 255ths."""
     Options: ClassVar[type[Section]] = Section
     """The settings under `data`."""
 
@@ -57,6 +59,11 @@ class Task(ABC):
         self.facts: dict[str, Any] = {}
         """What else `load` finds out, as JSON. A run keeps it, and gives it back before `load` and `build_model`."""
         self.supplied = Supplied()
+
+    @property
+    def is_share(self) -> bool:
+        """Whether the metric is a share of the samples, from 0 to 1."""
+        return self.metric == "accuracy"
 
     @classmethod
     def presets_file(cls, name: str) -> Path:

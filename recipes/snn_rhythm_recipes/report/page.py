@@ -1,84 +1,80 @@
-"""Draws the findings, and writes them as one self-contained page."""
+"""Writes the report, as one self-contained page."""
 
 import base64
 import io
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import torch
 from matplotlib.figure import Figure
 
 from snn_rhythm import analysis
-from snn_rhythm.analysis import plots
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.report.findings import Subject
-from snn_rhythm_recipes.training.run_folder import differences, replacing
-
-_SHOWN_STEPS, _SHOWN_NEURONS = 200, 64
+from snn_rhythm_recipes.report import figures
+from snn_rhythm_recipes.report.sides import Side, confounds, open_sides
+from snn_rhythm_recipes.report.spread import Spread
+from snn_rhythm_recipes.report.subject import Subject
+from snn_rhythm_recipes.training.run_folder import replacing
 
 
 def write_report(run: Path, control: Path | None, out: Path | None, data: Path | None, samples: int, code: Any) -> None:
+    """`run` and `control` are each a run's folder, or that of several seeds."""
     out = out or run / "report.html"
-    if out.suffix.lower() not in (".html", ".htm") or not out.parent.is_dir():
+    if run.is_dir() and (out.suffix.lower() not in (".html", ".htm") or not out.parent.is_dir()):
         raise RecipeError(f"cannot write {out}: it needs an existing folder and the ending .html")
-    subjects = [
-        Subject.open(name, path, data, samples, code) for name, path in (("run", run), ("control", control)) if path
-    ]
-    main, other = subjects[0], subjects[-1]
-    if (main.task.config.task, main.task.config.data) != (other.task.config.task, other.task.config.data):
-        raise RecipeError(f"{run} and {control} differ in their task or its data settings")
-    main.name = "control" if main.task.config.control and control is None else "rhythm"
-
-    activities = {each.name: analysis.activity(each.model, each.few[0]) for each in subjects}
-    robustness = {each.name: each.robustness() for each in subjects}
-    if control:
-        robustness |= {f"{a.name}, by transfer": a.robustness(source=b) for a, b in ((main, other), (other, main))}
-    with torch.no_grad():
-        clean = {each.name: each.score(each.model, each.batch[0]) for each in subjects}
-
-    template = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True).get_template(
-        "page.html"
+    sides = open_sides([path for path in (run, control) if path], data, samples, code)
+    own = [side.robustness() for side in sides]
+    transfer = [side.robustness(source) for side, source in zip(sides, sides[::-1], strict=True) if side is not source]
+    drawn = {
+        "layer": figures.draw_layer(sides),
+        "claims": figures.draw_claims(sides),
+        "robustness": figures.draw_robustness(sides, own, transfer),
+    }
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    page = template.render(
-        subjects=subjects,
-        metric=main.task.metric.replace("_", " "),
-        confounds=[key for key in differences(main.task.config, other.task.config) if key not in ("control", "test")],
-        activities=activities,
-        costs=analysis.EnergyCosts(),
-        memory=analysis.mean_recurrent_length(main.model),
-        robustness=robustness,
-        clean=clean,
-        figures={name: _as_uri(figure) for name, figure in _figures(subjects, activities, robustness).items()},
+    page = pages.get_template("page.html").render(
+        sides=sides,
+        task=sides[0].task,
+        confounds=confounds(sides),
+        layer=figures.shown_layer(sides[0]),
+        work=_work(sides),
+        energy=_each(sides, lambda run: run.activity.energy() * 1e6),
+        reach=_each(sides, lambda run: run.gradient_reach),
+        memory=analysis.mean_recurrent_length(sides[0].seeds[0].model),
+        own=own,
+        transfer=transfer,
+        level_of=figures.Level.of,
+        figures={name: _as_uri(figure) for name, figure in drawn.items()},
     )
     with replacing(out) as draft:
         draft.write_text(page, encoding="utf-8")
     print(f"Saved {out}")
 
 
-def _figures(subjects: list[Subject], activities: dict[str, Any], robustness: dict[str, Any]) -> dict[str, Figure]:
-    main, metric = subjects[0], subjects[0].task.metric.replace("_", " ")
-    sizes = {"rhythm": (11, 3.2), "claims": (11, 3.4), "robustness": (11, 5.6)}
-    figures = {name: Figure(figsize=size, layout="constrained") for name, size in sizes.items()}
+def _work(sides: Sequence[Side]) -> dict[str, tuple[list[Spread], float]]:
+    """For each kind of operation, each side's count and the joules that one takes."""
+    costs = analysis.EnergyCosts()
+    return {
+        "Accumulates": (_each(sides, lambda run: run.activity.accumulates), costs.accumulate),
+        "Multiply-accumulates": (
+            _each(sides, lambda run: run.activity.multiply_accumulates),
+            costs.multiply_accumulate,
+        ),
+        "Neuron updates": (
+            _each(sides, lambda run: sum(layer.neuron_updates for layer in run.activity.layers.values())),
+            costs.neuron_update,
+        ),
+        "Updates of free-running traces": (
+            _each(sides, lambda run: sum(layer.trace_updates for layer in run.activity.layers.values())),
+            costs.trace_update,
+        ),
+    }
 
-    whole = next(iter(analysis.record(main.model, main.few[0][:, :1]).values()))
-    on, spikes, membrane = whole.on.flatten(1), whole.spikes.flatten(2), whole.membrane.flatten(2)
-    trace = analysis.Trace(*(part[:_SHOWN_STEPS, ..., :_SHOWN_NEURONS] for part in (on, spikes, membrane)))
-    liveliest = int((trace.membrane[:, 0].std(dim=0) * trace.spikes[:, 0].any(dim=0)).argmax())
-    axes = figures["rhythm"].subplots(1, 3)
-    plots.plot_rhythm(main.first_rhythm(), len(trace.on), ax=axes[0])
-    plots.plot_raster(trace, ax=axes[1])
-    plots.plot_membrane(trace, neuron=liveliest, ax=axes[2])
 
-    energy, gradient = figures["claims"].subplots(1, 2)
-    plots.plot_energy(
-        {each.name: (activities[each.name].energy(), each.result["validation"]) for each in subjects}, metric, energy
-    )
-    plots.plot_gradient_flow({each.name: each.gradient_flow() for each in subjects}, gradient)
-
-    for place, kind in enumerate(robustness[main.name], 1):
-        plots.plot_robustness(robustness, kind, metric, figures["robustness"].add_subplot(2, 3, place))
-    return figures
+def _each(sides: Sequence[Side], measure: Callable[[Subject], float]) -> list[Spread]:
+    return [side.spread(measure) for side in sides]
 
 
 def _as_uri(figure: Figure) -> str:

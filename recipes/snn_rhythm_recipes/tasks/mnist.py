@@ -26,6 +26,7 @@ _MD5 = {
 class SequentialMnist(Task):
     """Digits, one pixel per step."""
 
+    has_pixels = True
     layout = (
         f"The folder must hold {', '.join(_MD5)}, packed or not. "
         "To fetch them: snn-rhythm train smnist --data DIR --download"

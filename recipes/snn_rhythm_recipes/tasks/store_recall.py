@@ -28,6 +28,7 @@ class StoreRecall(Task):
 
     metric = "recall_error"
     higher_is_better = False
+    is_share = True
     families = ("alif", "dexat", "ffsnn", "srnn", "lsnn", "asrnn")
 
     class Options(Section):

@@ -208,6 +208,10 @@ class RunFolder:
     def read_result(self) -> dict[str, Any]:
         return read_json(self.result_file)
 
+    def read_history(self) -> list[dict[str, float]]:
+        with reading(path := self.path / "metrics.csv"), path.open(newline="", encoding="utf-8") as file:
+            return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+
     def write_history(self, history: list[dict[str, float]]) -> None:
         with replacing(self.path / "metrics.csv") as draft, draft.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, list(history[0]))
