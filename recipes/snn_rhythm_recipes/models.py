@@ -76,7 +76,11 @@ def convolutions(config: Config, shape: tuple[int, ...]) -> tuple[list[nn.Module
     leaky = Ffsnn(family="ffsnn", widths=model.widths, surrogate=model.surrogate, **own)  # type: ignore[arg-type]
     for index, outputs in enumerate(_CHANNELS, len(model.widths)):
         neuron = gated(config, index, leaky.neuron(index, channels, outputs), (outputs, 1, 1))
-        layers += [nn.Conv2d(channels, outputs, 4, stride=2, padding=1), neuron]
+        convolution: Any = nn.Conv2d(channels, outputs, 4, stride=2, padding=1)
+        # From PyTorch's own start, a bias that adds up at every step drowns sparse events.
+        nn.init.kaiming_uniform_(convolution.weight)
+        nn.init.zeros_(convolution.bias)
+        layers += [convolution, neuron]
         channels, height, width = outputs, height // 2, width // 2
     return [*layers, nn.Flatten()], channels * height * width
 

@@ -58,6 +58,8 @@ def upgraded(settings: Settings, version: Any, source: object) -> Settings:
     settings = applicable(settings, settings)
     if settings.get("task") == "ndns":  # It validated on every clip.
         settings["data"] = {"validation_clips": None, **settings.get("data", {})}
+    if settings.get("task") == "dvs-gesture":  # Today's default preset would turn these on.
+        settings["data"] = {"logarithmic": False, "augment": False, **settings.get("data", {})}
     return settings
 
 

@@ -105,7 +105,8 @@ def test_numbers_are_read_as_people_write_them():
         "store-recall optim.label_smoothing=0.1",
         "store-recall data_dir=.",
         "dvs-gesture data.frames=count data.duration_ms=5",
-        "dvs-gesture data.convolutional=true model.recurrent=[0]",
+        "dvs-gesture preset=paper data.convolutional=true model.recurrent=[0]",
+        "dvs-gesture model.widths=[8,8]",
         "ndns model.widths=[8,8,8]",
         "ndns rhythm.reset_on_wake=true",
         "ndns data.mixtures=9",
@@ -146,7 +147,8 @@ CHANGES = {
 @pytest.mark.parametrize("task", sorted(set(task_names()) - {"folder", "smnist"}))
 def test_every_setting_of_a_network_changes_it_or_is_refused(task):
     def built(settings):
-        config = resolve(task, {"model.widths": [6, 6], "model.outputs": 3, **settings})
+        dense = {"data.convolutional": False} if task == "dvs-gesture" else {}  # Only that has two hidden layers.
+        config = resolve(task, {"model.widths": [6, 6], "model.outputs": 3, **dense, **settings})
         torch.manual_seed(0)
         model = task_class(task)(config).build_model()
         plain = (int, float, str, tuple, sr.surrogates.Surrogate)

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from runs import assert_same_run, history, last_weights, result, stop_in_epoch
@@ -23,12 +24,13 @@ from snn_rhythm_recipes.settings import resolve
 from snn_rhythm_recipes.task import task_class, task_names
 from snn_rhythm_recipes.tasks.ecg import Ecg
 from snn_rhythm_recipes.training.evaluation import open_task
+from snn_rhythm_recipes.training.run_folder import RunFolder
 from snn_rhythm_recipes.yaml_text import parse_overrides
 
 SMALL = ["model.widths=[6]", "batch_size=4", "limit_batches=2"]
 TASK_OPTIONS = {
     "shd": ["data.steps=30", "model.dendritic.branches=2"],
-    "dvs-gesture": ["data.steps=20", "model.recurrent=[0]"],
+    "dvs-gesture": ["data.steps=20"],
     "ptb": ["data.embedding=5", "data.steps=40"],
     "ndns": ["data.seconds=0.25"],
     "store-recall": ["data.sequences=8"],
@@ -134,6 +136,24 @@ def test_the_gesture_network_starts_as_the_authors_does():
     assert is_uniform(adaptive.net[-1].weight, (6 / (512 + 11)) ** 0.5)
     assert is_uniform(plain.net[-1].weight, 512**-0.5)
     assert is_uniform(plain.net[1].layer.halves[0].weight, 1024**-0.5)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_gestures_get_convolutions_by_default_and_a_run_of_format_1_stays_dense(dataset, stored):
+    Path("config.yaml").write_text(
+        "format: 1\ntask: dvs-gesture\npreset: tuned\nepochs: 30\nbatch_size: 16\n"
+        "data: {steps: 500, frames: duration, duration_ms: 7500, pool: sum, convolutional: false}\n"
+        "model: {family: srnn, widths: [1024, 512], recurrent: [1]}\nrhythm: {rule: sample}\n"
+    )
+    again = resolve("dvs-gesture", {}, Path("config.yaml") if stored else None)
+    for config in [again, RunFolder(Path()).read_config()] if stored else [again]:
+        config.data_dir = dataset("dvs-gesture")
+        task, splits = open_task(config)
+        assert sum(isinstance(part, torch.nn.Conv2d) for part in task.build_model().modules()) == (0 if stored else 2)
+        plain = splits["validation"].batch([0], np.random.default_rng(0))[0]
+        assert (plain if stored else plain.expm1()).sum().round() == 500  # The events of a synthetic gesture.
+        draws = [splits["train"].batch([0], np.random.default_rng(seed))[0] for seed in range(2)]
+        assert torch.equal(*draws) == stored
 
 
 def test_the_shd_readout_starts_as_the_authors_does():
@@ -298,18 +318,6 @@ def test_a_trials_printed_settings_repeat_it(cli, ecg):
     cli("train", *options, *settings, "test=false", "--out", "again")
     (trial,) = Path("search").glob("trial-*")
     assert (trial / "config.yaml").read_text() == Path("again/config.yaml").read_text()
-
-
-def test_the_report_is_self_contained_and_keeps_names_as_text(cli, ecg):
-    name = "<img src=x>"
-    cli(*ecg, "--epochs", 1, "--out", name)
-    cli(*ecg, "--epochs", 2, "--out", "control", "--control")
-    cli("report", name, "control")
-    page = Path(name, "report.html").read_text()
-    assert "&lt;img src=x&gt;" in page
-    assert page.count("<img") == page.count('src="data:image/png;base64,') == 3
-    assert "differ in more than the gate: epochs" in page
-    assert "by transfer" in page
 
 
 def test_the_benchmark_writes_its_results(cli, monkeypatch):

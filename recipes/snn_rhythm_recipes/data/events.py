@@ -62,6 +62,16 @@ def pooled_frames(
     return frames.reshape(shape)
 
 
+def shifted(frames: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """[..., height, width], all moved alike by up to a sixteenth of each side."""
+    moved, (height, width) = np.zeros_like(frames), frames.shape[-2:]
+    down, right = (int(rng.integers(-(side // 16), side // 16 + 1)) for side in (height, width))
+    moved[..., max(down, 0) : height + down, max(right, 0) : width + right] = frames[
+        ..., max(-down, 0) : height - down, max(-right, 0) : width - right
+    ]
+    return moved
+
+
 def read_events(path: Path) -> Events:
     """By its ending: N-MNIST's .bin, tonic's .npy, or AEDAT 3."""
     if path.suffix.lower() == ".npy":

@@ -123,15 +123,7 @@ class EventEncoding(Encoding):
         return np.log1p(events.pooled_frames(kept, frame, steps, self.pool, False, self.sensor))
 
     def augmented(self, x: np.ndarray, rng: np.random.Generator, may_stretch: bool) -> np.ndarray:
-        """Moved by up to a sixteenth of each side."""
-        if not has_frames(self.shape):
-            return x
-        down, right = (int(rng.integers(-(side // 16), side // 16 + 1)) for side in x.shape[2:])
-        moved, (height, width) = np.zeros_like(x), x.shape[2:]
-        moved[..., max(down, 0) : height + down, max(right, 0) : width + right] = x[
-            ..., max(-down, 0) : height - down, max(-right, 0) : width - right
-        ]
-        return moved
+        return events.shifted(x, rng) if has_frames(self.shape) else x
 
 
 class ArrayEncoding(Encoding):

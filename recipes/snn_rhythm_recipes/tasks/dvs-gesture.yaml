@@ -18,9 +18,18 @@ paper:
       optim: {lr: 0.03}
 
 tuned:
-  extends: paper
+  extends: null
+  epochs: 60
   batch_size: 16
-  data: {frames: duration, pool: sum}
-  model: {pooling: mean}
-  rhythm: {rule: sample, period: [10, 50], duty: [0.1, 0.3], phase: 1.0}
-  optim: {lr: 0.001, clip_norm: 1.0}
+  data: {steps: 100, logarithmic: true, augment: true, convolutional: true}
+  model:
+    family: ffsnn
+    widths: [128]
+    dropout: 0.1
+    surrogate: {shape: triangular, width: 1.0}
+    leaky: {threshold: 0.5}
+    adaptive: {threshold: 0.1, tau_mem: [10, 2]}
+    dendritic: {branches: 2, threshold: 0.3}
+  # The convolutions have a wave per channel. At a lower duty, there would be steps at which all of the first are off.
+  rhythm: {rule: sample, period: [4, 12], duty: [0.3, 0.75], reset_on_wake: true}
+  optim: {optimizer: adamw, lr: 0.01, weight_decay: 0.01, label_smoothing: 0.05, schedule: one-cycle, clip_norm: 1.0}

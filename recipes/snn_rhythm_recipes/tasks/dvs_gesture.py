@@ -21,6 +21,7 @@ from snn_rhythm_recipes.data.files import MissingDataError, entries, fetch, find
 from snn_rhythm_recipes.data.splits import Split, Streamed
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.families import Adaptive
+from snn_rhythm_recipes.progress import progress
 from snn_rhythm_recipes.task import Task
 
 _CLASSES, _POOL = 11, 4
@@ -57,7 +58,12 @@ class DvsGesture(Task):
         duration_ms: PositiveInt = 7500
         """What frames of equal duration span together. A longer gesture is squeezed to fit."""
         pool: Literal["sum", "max"] = "sum"
+        logarithmic: bool = False
+        """Whether the network gets log(1 + count), which evens out bright and dim scenes."""
+        augment: bool = False
+        """Whether each training gesture is moved at random, by up to two blocks each way."""
         convolutional: bool = False
+        """Whether two convolutions come before one hidden layer."""
         validation: tuple[str, ...] = ("user21_*", "user22_*", "user23_*")
         """Patterns for the training recordings to validate on."""
         test: tuple[str, ...] = ()
@@ -68,8 +74,8 @@ class DvsGesture(Task):
         super().check_settings(config)
         if config.data["frames"] == "count":
             config.refuse("data.duration_ms", "data.frames is count")
-        if config.data["convolutional"] and len(config.model.widths) > 2:
-            config.refuse("model.widths", "with convolutions, only the last width is used")
+        if config.data["convolutional"] and len(config.model.widths) > 1:
+            config.refuse("model.widths", "one layer follows the convolutions; data.convolutional=false allows more")
 
     @classmethod
     def hidden_layers(cls, config: Config) -> Sequence[int]:
@@ -100,7 +106,8 @@ class DvsGesture(Task):
         self.facts["dataset"] = "IBM's AEDAT files" if parts["test"][0].span else "tonic's copy"
         frames = _FrameCache(self.options)
         frames.fill([gesture for gestures in parts.values() for gesture in gestures])
-        return {name: Streamed(gestures, frames.read) for name, gestures in parts.items()}
+        varied = {"train": frames.read_shifted} if self.options.augment else {}
+        return {name: Streamed(gestures, varied.get(name, frames.read)) for name, gestures in parts.items()}
 
     def encode(self, path: Path) -> np.ndarray:
         return _frames(_read_recording(path), self.options)
@@ -184,7 +191,8 @@ def _frames(sample: events.Events, options: Any) -> np.ndarray:
         frame = events.frames_by_count(sample.t, options.steps)
     else:
         frame = events.frames_by_duration(sample.t, options.steps, 1000 * options.duration_ms)
-    return events.pooled_frames(sample, frame, options.steps, _POOL, options.pool == "max")
+    counts = events.pooled_frames(sample, frame, options.steps, _POOL, options.pool == "max")
+    return np.log1p(counts) if options.logarithmic else counts
 
 
 class _FrameCache:
@@ -192,11 +200,12 @@ class _FrameCache:
 
     def __init__(self, options: Any) -> None:
         self.options = options
-        self.cache = SampleCache(("dvs-gesture", options.steps, options.frames, options.duration_ms, options.pool))
+        binning = options.model_dump(include={"steps", "frames", "duration_ms", "pool", "logarithmic"})
+        self.cache = SampleCache(("dvs-gesture", binning))
 
     def fill(self, gestures: list[Gesture]) -> None:
         missing = [gesture for gesture in gestures if self._key(gesture) not in self.cache]
-        for path in dict.fromkeys(gesture.path for gesture in missing):
+        for path in progress(dict.fromkeys(gesture.path for gesture in missing), "binning", "file"):
             recording = _read_recording(path)
             for gesture in (each for each in missing if each.path == path):
                 if gesture.span and gesture.span[0] > recording.t.max(initial=0):
@@ -206,6 +215,9 @@ class _FrameCache:
 
     def read(self, gesture: Gesture, _: np.random.Generator) -> tuple[np.ndarray, int]:
         return self.cache[self._key(gesture)], gesture.label
+
+    def read_shifted(self, gesture: Gesture, rng: np.random.Generator) -> tuple[np.ndarray, int]:
+        return events.shifted(self.read(gesture, rng)[0], rng), gesture.label
 
     def _key(self, gesture: Gesture) -> object:
         status = gesture.path.stat()
