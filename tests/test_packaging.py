@@ -4,6 +4,7 @@ import sys
 import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 EXTRAS = ["norse", "lightning", "typer", "pydantic", "tonic", "matplotlib", "optuna", "librosa", "soundfile"]
 
@@ -56,6 +57,16 @@ def test_the_recipes_import_only_what_the_extra_declares(pytestconfig):
     # tonic is GPL, and brings a package that needs a compiler from Python 3.12 on.
     assert "tonic" not in declared
     assert "import tonic" not in sources
+
+
+@pytest.mark.parametrize(
+    ("extra", "name", "broken"),
+    [("norse", "torch", "2.16.0"), ("recipes", "typer", "0.12.4"), ("recipes", "librosa", "0.10.0")],
+)
+def test_versions_that_are_known_to_fail_are_excluded(pytestconfig, extra, name, broken):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    requirements = map(Requirement, project["dependencies"] + project["optional-dependencies"][extra])
+    assert any(each.name == name and broken not in each.specifier for each in requirements)
 
 
 def test_the_core_imports_no_host_and_no_recipe(pytestconfig):

@@ -16,6 +16,7 @@ from snn_rhythm_recipes.data.files import fetch
 from snn_rhythm_recipes.data.splits import fingerprints
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.task import task_class
 from snn_rhythm_recipes.tasks import dvs_gesture, gsc, mnist, ptb, shd
 from snn_rhythm_recipes.training.evaluation import open_task
 
@@ -87,6 +88,35 @@ def test_a_download_reads_as_its_source_and_is_not_repeated(task, server, monkey
     serve(task, server.url, monkeypatch.setattr)
     assert opened("fetched", True) == opened("fetched", True) == opened("data", False)
     assert sorted(server.requests) == sorted(f"/{path.name}" for path in Path("served").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("task", "wanted"),
+    [
+        (
+            "dvs-gesture",
+            {
+                "https://api.figshare.com/v2/file/download/38022171": "md5:3a8f0d4120a166bac7591f77409cb105",
+                "https://api.figshare.com/v2/file/download/38020584": "md5:56070e45dadaa85fff82e0fbfbc06de5",
+            },
+        ),
+        (
+            "shd",
+            {
+                "https://zenkelab.org/datasets/shd_train.h5.zip": "md5:f3252aeb598ac776c1b526422d90eecb",
+                "https://zenkelab.org/datasets/shd_test.h5.zip": "md5:1503a5064faa34311c398fb0a1ed0a6f",
+            },
+        ),
+    ],
+)
+def test_the_published_addresses_and_checksums_are_asked_for(task, wanted, monkeypatch):
+    """Nothing is fetched. tonic's address for the gestures, on another of figshare's hosts, is out of service."""
+    asked = {}
+    monkeypatch.setattr(pooch, "retrieve", lambda url, checksum, *_, **__: asked.update({url: checksum}))
+    for unpacker in (pooch.Unzip, pooch.Untar):
+        monkeypatch.setattr(unpacker, "__call__", lambda *_: None)
+    task_class(task)(resolve(task, {})).download(Path("fetched"))
+    assert asked == wanted
 
 
 @pytest.mark.parametrize(("name", "cause"), [("file", "does not match"), ("absent", "404")])
