@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import snn_rhythm_recipes as recipes
 from snn_rhythm_recipes.data import events
-from snn_rhythm_recipes.data.splits import Streamed, loader
+from snn_rhythm_recipes.data.splits import Streamed, loader, warn_of_copies
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.settings import resolve
 from snn_rhythm_recipes.training.evaluation import open_task
@@ -181,6 +181,23 @@ def test_a_file_in_two_sets_is_refused(task, listing, line, dataset):
         contents(task, "data", **OPTIONS.get(task, {}))
 
 
+@pytest.mark.parametrize(
+    ("task", "source", "target", "told"),
+    [
+        ("voxceleb1", "wav/id1/video/0.wav", "wav/id1/video/5.wav", r"1 of the 3 test .* such as .*id1/video/5\.wav"),
+        ("gsc", "no/s3_nohash_0.wav", "no/s1_nohash_0.wav", r"1 of the 4 test .* such as .*no/s1_nohash_0\.wav"),
+        ("ecg", "QTDB_train.mat", "QTDB_test.mat", "18 of the 20 test samples are also in the training set"),
+    ],
+)
+def test_a_copy_of_a_training_sample_in_the_test_set_is_pointed_out(task, source, target, told, dataset, capsys):
+    settings = {"data_dir": dataset(task), "model.widths": [6], "epochs": 1, "limit_batches": 1, "engine": "reference"}
+    warn_of_copies(open_task(resolve(task, settings))[1])
+    assert "warning" not in capsys.readouterr().err
+    shutil.copy(Path("data", source), Path("data", target))
+    recipes.train(task, settings)
+    assert re.search(told, capsys.readouterr().err)
+
+
 def test_one_speaker_is_no_task(dataset):
     listing = dataset("voxceleb1") / "iden_split.txt"
     listing.write_text("\n".join(line for line in listing.read_text().splitlines() if "id0" in line))
@@ -264,7 +281,7 @@ def test_the_shd_recipe_learns_a_synthetic_set(dataset):
 def test_the_real_gestures_are_read_whole(shared):
     with tarfile.open(shared / "data/dvs_gesture/dvs_gesture_user02.tar.xz") as archive:
         archive.extractall("real", filter="data")
-    splits = contents("dvs-gesture", "real", test=["*2_led"], validation=["*_lab"])
+    splits = contents("dvs-gesture", "real", test=["*2_led"], validation=["*_lab"], logarithmic=False, augment=False)
     totals = sorted(total for ((x, _),) in splits.values() for total in x.sum(dim=(0, 2, 3, 4)).tolist())
     assert totals == sorted(len(np.load(path)) for path in Path("real").rglob("*.npy"))
     assert len(totals) == 19

@@ -237,6 +237,13 @@ def test_tables_for_each_split_may_list_bare_names():
     assert listed("data")["test"] == [("clips/a4.npy", "a"), ("clips/b4.npy", "b")]
 
 
+def test_a_network_without_any_rhythm_is_pointed_out(cli, dataset, recwarn):
+    words = ["train", "folder", "--data", dataset("folder"), "--epochs", 1, "model.widths=[6]", "engine=reference"]
+    assert "no layer has a rhythm" in cli(*words)
+    assert "no layer has a rhythm" not in cli(*words, "rhythm.duty=0.5")
+    assert not [each for each in recwarn if "always on" in str(each.message)]
+
+
 def test_a_class_may_be_called_train(arrays):
     Path("data/a").rename("data/train")
     assert opened("data")[0].labels == ["b", "train"]

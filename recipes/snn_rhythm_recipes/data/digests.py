@@ -1,8 +1,10 @@
 """Hashes of contents, by which data is known wherever it lies."""
 
+import functools
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 from snn_rhythm_recipes.data.files import folded, reading
 from snn_rhythm_recipes.errors import RecipeError
 
-_OPENED_ITEMS, _READ_BYTES = 2000, 1 << 20
+_OPENED_ITEMS, _READ_BYTES, _GLANCE = 2000, 1 << 20, 1 << 12
 # What file managers and people add to the name of a duplicate.
 _COPY = re.compile(r"copy of (.+)|(.+?)(?:[ _.-]+\(?(?:copy|kopie|copie|copia|backup|bak)\)?(?: \(?\d+\)?)?| ?\(\d+\))")
 
@@ -29,9 +31,22 @@ def digest_of(items: Sequence[Any]) -> str:
     """
     digest, stride = hashlib.sha256(), -(-len(items) // _OPENED_ITEMS)
     for index, item in enumerate(items):
-        for part in _parts(item, index % stride == 0):
+        for part in _parts(item, 0 if index % stride else _READ_BYTES):
             digest.update(part)
     return digest.hexdigest()[:32]
+
+
+def copies(known: Iterable[Any], others: Iterable[Any]) -> list[Any]:
+    """Those of `others` that have the content of a `known` sample. Few files are read beyond their first bytes."""
+    alike = defaultdict(list)
+    for item in known:
+        alike[_digest(item, _GLANCE)].append(item)
+    whole = functools.cache(lambda glance: {_digest(item, _READ_BYTES) for item in alike[glance]})
+    return [
+        item
+        for item in others
+        if (glance := _digest(item, _GLANCE)) in alike and _digest(item, _READ_BYTES) in whole(glance)
+    ]
 
 
 def refuse_copied_folders(contents: Mapping[Path, set[str]]) -> None:
@@ -53,16 +68,21 @@ def refuse_copied_folders(contents: Mapping[Path, set[str]]) -> None:
         raise RecipeError("{1} looks like a copy of {0}; move it out of the data".format(*pairs[0]))
 
 
-def _parts(item: Any, is_opened: bool) -> Iterator[Any]:
+def _digest(item: Any, limit: int) -> bytes:
+    """An item of which nothing is understood equals no other."""
+    return hashlib.sha256(b"".join(_parts(item, limit)) or str(id(item)).encode()).digest()
+
+
+def _parts(item: Any, limit: int) -> Iterator[Any]:
     if isinstance(item, tuple | list):
         for part in item:
-            yield from _parts(part, is_opened)
+            yield from _parts(part, limit)
     elif isinstance(item, Path):
         with reading(item):
             yield str(item.stat().st_size).encode()
-            if is_opened:
+            if limit:
                 with item.open("rb") as file:
-                    yield file.read(_READ_BYTES)
+                    yield file.read(limit)
     elif isinstance(item, np.ndarray):
         yield np.ascontiguousarray(item)
     elif isinstance(item, str | int | float | np.number):

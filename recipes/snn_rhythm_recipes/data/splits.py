@@ -1,7 +1,9 @@
 """Splits of a dataset, and the batches that the trainer draws from them."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from snn_rhythm_recipes.config import Config
-from snn_rhythm_recipes.data.digests import digest_of
+from snn_rhythm_recipes.data.digests import copies, digest_of
+from snn_rhythm_recipes.progress import progress
 
 Batch = tuple[Tensor, ...]
 """Inputs first, with time as the first axis."""
@@ -36,6 +39,10 @@ class Split(ABC):
         """What the split is made from, for `digest_of`. A run is resumed only while this stays the same."""
         return []
 
+    def contents(self) -> Sequence[Any]:
+        """Each sample with its label, in the forms that `digest_of` takes, to find copies in other splits."""
+        return []
+
 
 class Arrays(Split):
     """Samples in memory: inputs [N, T, ...], multiplied by `scale`, and targets [N, ...]."""
@@ -48,6 +55,9 @@ class Arrays(Split):
 
     def identity(self) -> Sequence[Any]:
         return [self.inputs, self.targets]
+
+    def contents(self) -> Sequence[Any]:
+        return list(zip(self.inputs, self.targets, strict=True))
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
         x = torch.from_numpy(self.inputs[indices]).transpose(0, 1).contiguous()
@@ -68,6 +78,8 @@ class Streamed(Split):
     def identity(self) -> Sequence[Any]:
         return self.items
 
+    contents = identity
+
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
         inputs, targets = zip(*(self.read(self.items[index], rng) for index in indices), strict=True)
         x, y = torch.from_numpy(np.stack(inputs, axis=1, dtype=np.float32)), torch.from_numpy(np.stack(targets))
@@ -77,6 +89,20 @@ class Streamed(Split):
 
 def fingerprints(splits: dict[str, Split]) -> dict[str, str]:
     return {name: f"{len(split)} samples, {digest_of(split.identity())}" for name, split in splits.items()}
+
+
+def warn_of_copies(splits: dict[str, Split]) -> None:
+    """It is no error, as a public dataset with a few duplicates must still train."""
+    if "test" not in splits:
+        return
+    found = copies(progress(splits["train"].contents(), "looking for copies"), splits["test"].contents())
+    if found:
+        files = [part for part in found[0] if isinstance(part, Path)] if isinstance(found[0], tuple) else []
+        example = f", such as {files[0]}" if files else ""
+        print(
+            f"warning: {len(found)} of the {len(splits['test'])} test samples are also in the training set{example}",
+            file=sys.stderr,
+        )
 
 
 def hold_out(count: int, share: float) -> tuple[np.ndarray, np.ndarray]:

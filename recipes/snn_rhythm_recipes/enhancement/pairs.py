@@ -114,6 +114,8 @@ class _Recorded(Split):
     def identity(self) -> Sequence[Any]:
         return self.pairs
 
+    contents = identity
+
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
         pairs = []
         for index in indices:

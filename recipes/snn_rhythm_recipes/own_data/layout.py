@@ -17,6 +17,8 @@ def list_files(place: Path) -> Listing:
     """`place` is a folder or a manifest. The samples come in an order that does not depend on how they were listed."""
     if not place.exists():
         raise MissingDataError(f"{place} is no folder")
+    if place.is_file() and _is_recording(place):
+        raise MissingDataError(f"{place} is a single recording")
     listing, classes = (read_manifest(place), {}) if place.is_file() else _list_folder(place)
     listing.samples = _once_each(listing.samples)
     for sample in progress(listing.samples, "listing"):

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -139,11 +140,21 @@ class OwnData(Task):
         settings, weights = self.config.model, sum(weight.numel() for weight in model.parameters())
         front = "two convolutions and " * encodings.has_frames(self.encoding.shape)
         network = settings.name if isinstance(settings, OwnModule) else f"{front}{settings.family} {settings.widths}"
-        is_apart = isinstance(model, OwnClassifier) and not (model.takes_lengths or model.is_causal)
-        slow = f"{network} runs each length apart, which is slow; outputs for each step, or a `lengths` parameter, avoid it"
+        notes, is_apart = (
+            [*self._notes],
+            isinstance(model, OwnClassifier) and not (model.takes_lengths or model.is_causal),
+        )
+        if is_apart and self._steps[0] < self._steps[1]:
+            notes.append(
+                f"{network} runs each length apart, which is slow; outputs for each step, or `lengths`, avoid that"
+            )
+        if not self.config.control and all(
+            part.is_always_on for part in model.modules() if isinstance(part, sr.Rhythm)
+        ):
+            notes.append("no layer has a rhythm; a further layer would get one, and rhythm.duty=0.5 gates these")
         return "\n".join(
             [
-                *(f"Note: {note}" for note in self._notes + [slow] * (is_apart and self._steps[0] < self._steps[1])),
+                *(f"Note: {note}" for note in notes),
                 f"Classes: {len(self.labels)} ({names})",
                 "Samples: " + ", ".join(f"{len(split)} {name}" for name, split in splits.items()),
                 f"Encoding: {self.encoding}{', standardised' * bool(self.encoding.mean)}",
@@ -234,7 +245,9 @@ class OwnData(Task):
                 given = rule.model_dump(include={"period", "duty", "phase"}, exclude_none=True)
                 if isinstance(rule, LayerRule):
                     given["phase"] = (0, given["phase"])
-                sr.gate_model(net, example, seed=self.config.seed, **given, **options)
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "every layer was left")  # `describe` says so, in our terms.
+                    sr.gate_model(net, example, seed=self.config.seed, **given, **options)
                 self.facts["gated"] = [name for name, part in net.named_modules() if isinstance(part, sr.Gated)]
                 if not self.config.control:
                     return

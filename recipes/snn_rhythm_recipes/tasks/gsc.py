@@ -120,6 +120,8 @@ class _Clips(Split):
     def identity(self) -> Sequence[Any]:
         return self.clips
 
+    contents = identity
+
     def training_order(self, rng: np.random.Generator) -> np.ndarray:
         """Every class equally often, though most of the full set is unknown words."""
         labels = np.array([clip.label for clip in self.clips])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snn_rhythm_recipes.config import Config
-from snn_rhythm_recipes.data.splits import fingerprints
+from snn_rhythm_recipes.data.splits import fingerprints, warn_of_copies
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.schemas import FORMAT, checked
 from snn_rhythm_recipes.settings import resolve
@@ -99,6 +99,8 @@ def fit(
             training.restore(checkpoint)
         if folder:
             folder.begin(task, data)
+            if not quiet and not checkpoint:
+                warn_of_copies(splits)
             if not quiet and (description := task.describe(training.model, splits)):
                 print(description, flush=True)
         training.run(folder, quiet)
