@@ -62,7 +62,7 @@ def draw_layer(sides: Sequence[Side]) -> Figure:
         parts = whole.on.flatten(1), whole.spikes.flatten(2), whole.membrane.flatten(2)
         neurons = torch.linspace(0, parts[0].shape[1] - 1, _SHOWN_NEURONS).long().unique()
         trace = analysis.Trace(*(part[:_SHOWN_STEPS, ..., neurons] for part in parts))
-        liveliest = int((trace.membrane[:, 0].std(dim=0) * trace.spikes[:, 0].any(dim=0)).argmax())
+        liveliest = int(trace.spikes[:, 0].diff(dim=0).count_nonzero(dim=0).argmax())
         plots.plot_raster(trace, ax=raster).set_title(side.name, loc="left")
         plots.plot_membrane(trace, neuron=liveliest, ax=potential)
     return figure
@@ -93,7 +93,7 @@ def draw_robustness(sides: Sequence[Side], own: Sequence[SpreadCurves], transfer
     """A panel for each perturbation, from none to the most severe. Bands are the spread."""
     rows, task = -(-len(own[0]) // 3), sides[0].task
     figure = Figure(figsize=(11, 0.4 + 2.8 * rows), layout="constrained")
-    axes = dict(zip(own[0], figure.subplots(rows, 3, sharey=True).flat, strict=True))
+    axes = dict(zip(own[0], figure.subplots(rows, 3, sharey=True, gridspec_kw={"hspace": 0.1}).flat, strict=True))
     for results, line, suffix in ((own, "-", ""), (transfer, "--", ", attacked by transfer")):
         for side, curves, colour in zip(sides, results, _COLOURS, strict=False):
             for kind, curve in curves.items():
