@@ -49,14 +49,15 @@ def test_a_missing_extra_is_answered_with_its_install_command(script):
 
 def test_the_recipes_import_only_what_the_extra_declares(pytestconfig):
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
-    requirements = project["dependencies"] + project["optional-dependencies"]["recipes"]
-    declared = {re.match(r"\w+", requirement)[0] for requirement in requirements}
-    sources = "\n".join(path.read_text() for path in (pytestconfig.rootpath / "recipes").rglob("*.py"))
-    imported = set(re.findall(r"^(?:from|import) (\w+)", sources, re.MULTILINE)) - sys.stdlib_module_names
-    assert {name for name in imported - declared if not name.startswith("snn_rhythm")} == set()
-    # tonic is GPL, and brings a package that needs a compiler from Python 3.12 on.
-    assert "tonic" not in declared
-    assert "import tonic" not in sources
+    extras = project["optional-dependencies"]
+    for path in (pytestconfig.rootpath / "recipes").rglob("*.py"):
+        requirements = project["dependencies"] + extras["recipes"] + extras["onnx"] * (path.name == "exporting.py")
+        declared = {re.match(r"\w+", each)[0] for each in requirements} | {"llvmlite"}  # Numba pins its own.
+        imported = set(re.findall(r"^(?:from|import) (\w+)", path.read_text(), re.MULTILINE)) - sys.stdlib_module_names
+        assert {name for name in imported - declared if not name.startswith("snn_rhythm")} == set(), path
+        # tonic is GPL, and brings a package that needs a compiler from Python 3.12 on.
+        assert "tonic" not in declared
+        assert "import tonic" not in path.read_text()
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,9 @@ def test_a_bad_gesture_label_is_quoted(row):
 
 
 def test_the_frame_cache_follows_the_settings_and_the_files(dataset):
-    def totals(**settings):
-        return contents("dvs-gesture", "data", **settings)["test"][0][0].sum(dim=(2, 3, 4))[:, 0].tolist()
+    def totals(logarithmic=False, **settings):
+        x = contents("dvs-gesture", "data", logarithmic=logarithmic, **settings)["test"][0][0]
+        return x.sum(dim=(2, 3, 4))[:, 0].tolist()
 
     folder = dataset("dvs-gesture")
     assert totals(steps=4, duration_ms=1000) == [250, 250, 0, 0]
@@ -124,6 +125,7 @@ def test_the_frame_cache_follows_the_settings_and_the_files(dataset):
     assert totals(steps=4, frames="count") == [125] * 4
     synthetic.aedat(folder / "user24_led.aedat", np.arange(400) * 10_000, *[np.zeros(400, int)] * 3)
     assert totals(steps=4, duration_ms=1000) == [25, 25, 0, 0]
+    assert totals(steps=4, duration_ms=1000, logarithmic=True) == pytest.approx(np.log([26, 26, 1, 1]))
 
 
 @pytest.mark.parametrize(

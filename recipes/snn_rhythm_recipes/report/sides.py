@@ -38,7 +38,7 @@ class Side:
     def robustness(self, source: "Side | None" = None) -> SpreadCurves:
         """As `Subject.robustness`. Each seed meets the attacks on the `source`'s seed in the same place."""
         curves = [
-            each.robustness(source and source.seeds[index % len(source.seeds)])
+            each.robustness(source.seeds[index % len(source.seeds)] if source else None)
             for index, each in enumerate(progress(self.seeds, f"perturbing the {self.name}", "seed"))
         ]
         samples = self.seeds[0].batch[0].shape[1]
