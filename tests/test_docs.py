@@ -31,6 +31,8 @@ def run_command(line, monkeypatch):
     words = shlex.split(line, comments=True)
     if words[:1] != ["snn-rhythm"]:
         return  # Installing and testing, which .ci/run does.
+    if words[1] == "check":
+        return  # It has a test of its own.
     if words[1] in ("train", "tune"):
         words += SHRUNK + ["--trials", "1"] * (words[1] == "tune")
         words += (
@@ -61,7 +63,8 @@ def test_every_snippet_runs(page, tmp_path, monkeypatch):
     monkeypatch.setattr(
         runner, "SUITES", {name: [cases.Case(widths=(1, 4, 3), steps=9, batch=2, rivals=())] for name in runner.SUITES}
     )
-    synthetic.write_audio(tmp_path / "noisy.wav", synthetic.hiss(1))
+    for name in ("noisy.wav", "clip.wav"):
+        synthetic.write_audio(tmp_path / name, synthetic.hiss(1))
     namespace = {"__name__": "snippet"}
     for language, filename, code in snippets(page):
         if filename:

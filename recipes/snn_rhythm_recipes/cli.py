@@ -128,13 +128,13 @@ def predict(run: RunFolder, files: Annotated[list[str], Argument(metavar="FILE..
 @app.command()
 def report(
     run: RunFolder,
-    control: Annotated[Path | None, Argument(metavar="[CONTROL_DIR]", help="The same run with --control.")] = None,
+    control: Annotated[Path | None, Argument(metavar="[CONTROL_DIR]", help="The same with --control.")] = None,
     out: Annotated[Path | None, Option(help="The page to write; by default report.html in RUN_DIR.")] = None,
     data: Data = None,
     samples: Annotated[int, Option(min=1, help="Validation samples for the robustness tests.")] = 256,
     code: RunCode = None,
 ) -> None:
-    """Write one HTML page on a run's energy, gradients, memory and robustness."""
+    """Write one HTML page on a run's energy, gradients, memory and robustness. Folders of --seeds serve too."""
     from snn_rhythm_recipes.report.page import write_report
 
     write_report(run, control, out, data, samples, code)

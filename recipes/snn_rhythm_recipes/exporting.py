@@ -46,21 +46,20 @@ def export_run(run: Path, out: Path, code: Any = None) -> str:
     for key, value in about.items():
         exported.metadata_props.add(key=key, value=json.dumps(value))
 
-    with torch.no_grad():
-        expected = model(x)
-    found = Runtime(exported).run((x if order is None else x[order]).numpy())
-    errors = (
-        np.abs(np.stack(found) - expected.numpy()).max(0)
-        if expected.ndim == 3
-        else np.abs(found[-1] - expected.numpy())
-    )
-    errors = np.sort(errors.max(1) / max(1.0, float(expected.abs().max())))
-    if not errors[_LEAST_AGREEING - 1] <= _TOLERANCE:
-        raise RecipeError(f"nothing was written: ONNX Runtime differs from the run's network by {errors[-1]:.2g}")
+    agreeing = _agreeing_samples(model, x, Runtime(exported).run((x if order is None else x[order]).numpy()))
+    verdict = f"ONNX Runtime gives the run's results for {agreeing} of {_SAMPLES} random inputs of {len(x)} steps"
+    if agreeing < _LEAST_AGREEING:
+        raise RecipeError(f"nothing was written: {verdict}")
     out.parent.mkdir(parents=True, exist_ok=True)
     write_bytes(out, exported.SerializeToString())
-    agreeing = int((errors <= _TOLERANCE).sum())
-    return f"Wrote {out}. ONNX Runtime gives the run's results for {agreeing} of {_SAMPLES} random inputs of {len(x)} steps."
+    return f"Wrote {out}. {verdict}."
+
+
+@torch.no_grad()
+def _agreeing_samples(model: nn.Module, x: Tensor, outputs: list[np.ndarray]) -> int:
+    expected, found = model(x), torch.from_numpy(np.stack(outputs))
+    errors = (found - expected).abs().amax(0) if expected.ndim == 3 else (found[-1] - expected).abs()
+    return int((errors.amax(1) <= _TOLERANCE * expected.abs().max().clamp(min=1)).sum())
 
 
 def _trial_input(encoding: dict[str, Any], steps: int) -> Tensor:

@@ -112,6 +112,10 @@ class Task(ABC):
         """A file as the network's input, float32 [T, ...]. A classifier that defines this can `predict`."""
         raise RecipeError(f"{self.config.task} does not label single files")
 
+    def input_encoding(self) -> dict[str, Any]:
+        """For an exported file, as JSON: the "shape" of one step of one sample, and a "description" of its making."""
+        raise RecipeError(f"{self.config.task} cannot be exported step by step: its task defines no input_encoding")
+
     def describe(self, model: nn.Module, splits: dict[str, Split]) -> str:
         """What to tell the user before training starts."""
         return ""

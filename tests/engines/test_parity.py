@@ -75,7 +75,9 @@ def noise(*shape, seed=0):
 def test_random_networks(device, data, widths, steps, lead):
     torch.manual_seed(steps)
     net = deep(widths, [data.draw(rhythms(size)) for size in widths[1:3]]).to(device)
-    check_from_a_carried_state(net, noise(lead + steps, data.draw(st.integers(1, 3 if INTERPRETED else 8)), widths[0]).to(device), lead)
+    check_from_a_carried_state(
+        net, noise(lead + steps, data.draw(st.integers(1, 3 if INTERPRETED else 8)), widths[0]).to(device), lead
+    )
 
 
 NEURONS = ["Leaky", "RSynaptic", "LSNNRecurrentCell", "LICell", "ALIF", "DEXAT", "AdLIF", "DHLIF", "GSN"]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import librosa
 import numpy as np
@@ -70,9 +71,13 @@ def peak_normalised(audio: np.ndarray) -> np.ndarray:
     return librosa.util.normalize(audio, axis=-1)
 
 
-def mel_power(audio: np.ndarray, window: str, length: int, highest: float) -> np.ndarray:
-    """[..., samples] to [..., 40 bands, frames], a frame every 10 ms."""
-    audio = librosa.util.fix_length(audio, size=max(length, audio.shape[-1]))
-    return librosa.feature.melspectrogram(
-        y=audio, sr=RATE, n_fft=length, hop_length=RATE // 100, window=window, n_mels=40, fmin=20, fmax=highest
-    )
+def mel_options(window: str, length: int, highest: float) -> dict[str, Any]:
+    """The arguments of librosa's `melspectrogram` for 40 bands, and a frame every 10 ms."""
+    frames = {"sr": RATE, "n_fft": length, "hop_length": RATE // 100, "window": window}
+    return frames | {"n_mels": 40, "fmin": 20, "fmax": highest}
+
+
+def mel_power(audio: np.ndarray, options: dict[str, Any]) -> np.ndarray:
+    """[..., samples] to [..., bands, frames], by `mel_options`."""
+    audio = librosa.util.fix_length(audio, size=max(options["n_fft"], audio.shape[-1]))
+    return librosa.feature.melspectrogram(y=audio, **options)

@@ -23,6 +23,7 @@ Kind = Literal["audio", "events", "arrays"]
 _BANDS, _LARGEST_SIDE = 40, 40
 _STEP_US, _FEWEST_STEPS, _MOST_STEPS = 10_000, 30, 100
 _STRAY_EVENTS = 0.05
+_MEL = audio.mel_options("hann", 480, audio.RATE / 2)
 
 
 class Encoding(Section):
@@ -53,6 +54,11 @@ class Encoding(Section):
         mean, deviation = np.array([self.mean, self.deviation], np.float32).reshape(2, -1, *[1] * (x.ndim - 2))
         return (x - mean) / deviation
 
+    def exported(self) -> dict[str, Any]:
+        """For `Task.input_encoding`."""
+        last = "; then (x - `mean`) / `deviation`" * bool(self.mean)
+        return self.model_dump() | {"shape": self.shape, "description": f"{self}{last}"}
+
     def __call__(self, path: str | Path) -> np.ndarray:
         """A file as the network's input, float32 [T, *shape]."""
         require_small(Path(path))
@@ -75,12 +81,16 @@ class AudioEncoding(Encoding):
     def __str__(self) -> str:
         return f"audio at 16 kHz, as {_BANDS} log-mel bands and their deltas every 10 ms"
 
+    def exported(self) -> dict[str, Any]:
+        bands = "log(M / max M + 1e-6) of librosa's `mel` spectrogram M"
+        return super().exported() | {"mel": _MEL, "bands": bands, "deltas": "librosa's, of order 1 and 2, mode nearest"}
+
     def read(self, source: Source) -> np.ndarray:
         if not isinstance(source, Path):
             raise RecipeError("data.kind=audio is for files; a dataset gives events, or arrays of [steps, features]")
         with audio.opened(source) as file:
             self._require_steps(source, 100 * file.frames // file.samplerate + 1)
-        power = audio.mel_power(audio.peak_normalised(audio.read_audio(source)), "hann", 480, audio.RATE / 2)
+        power = audio.mel_power(audio.peak_normalised(audio.read_audio(source)), _MEL)
         bands = np.log(power / max(power.max(), 1e-20) + 1e-6)
         deltas = (librosa.feature.delta(bands, order=order, mode="nearest") for order in (1, 2))
         return np.ascontiguousarray(np.concatenate([bands, *deltas]).T, np.float32)

@@ -115,6 +115,10 @@ class DvsGesture(Task):
     def describe(self, model: nn.Module, splits: dict[str, Split]) -> str:
         return f"{self.facts['dataset']}: " + ", ".join(f"{len(split)} {name}" for name, split in splits.items())
 
+    def input_encoding(self) -> dict[str, Any]:
+        description = f"events of each polarity, in blocks of {_POOL} × {_POOL} pixels, binned by the `options`"
+        return {"shape": [2, _SIDE, _SIDE], "description": description, "options": self.options.model_dump()}
+
     def build_model(self) -> nn.Module:
         """Frames [T, B, 2, 32, 32] to logits [B, 11]."""
         config, widths = self.config, self.config.model.widths

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy.io import loadmat
@@ -53,6 +53,9 @@ class Ecg(Task):
             "validation": Arrays(x[validation], y[validation]),
             "test": Arrays(*test),
         }
+
+    def input_encoding(self) -> dict[str, Any]:
+        return {"shape": [_CHANNELS], "description": "rising and falling level crossings of two leads, as 0 or 1"}
 
     def build_model(self) -> nn.Module:
         """[T, B, 4] to logits [T, B, 6]."""

@@ -109,6 +109,9 @@ class OwnData(Task):
     def encode(self, path: Path) -> np.ndarray:
         return self.encoding(path)
 
+    def input_encoding(self) -> dict[str, Any]:
+        return self.encoding.exported()
+
     def build_model(self) -> nn.Module:
         """[T, B, ...] and optionally lengths [B], to logits [B, classes]. It carries `labels` and `encode`."""
         config, shape = self.config, self.encoding.shape

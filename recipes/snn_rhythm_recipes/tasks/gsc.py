@@ -12,7 +12,7 @@ from torch import nn
 
 from snn_rhythm_recipes import models
 from snn_rhythm_recipes.config import Section
-from snn_rhythm_recipes.data.audio import AUDIO_FILES, RATE, mel_power, peak_normalised, read_audio
+from snn_rhythm_recipes.data.audio import AUDIO_FILES, RATE, mel_options, mel_power, peak_normalised, read_audio
 from snn_rhythm_recipes.data.digests import file_digest, refuse_copied_folders
 from snn_rhythm_recipes.data.files import MissingDataError, entries, fetch, find, lines, subfolders, unwrapped
 from snn_rhythm_recipes.data.splits import Batch, Split
@@ -22,6 +22,7 @@ from snn_rhythm_recipes.task import Task
 CLASSES = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go", "silence", "unknown")
 _SILENCE, _UNKNOWN = 10, 11
 _COMPARED_CLIPS = 20
+_MEL = mel_options("hann", 480, 4000)
 _ARCHIVE = "https://storage.googleapis.com/download.tensorflow.org/data/speech_commands_v0.02.tar.gz"
 _ARCHIVE_MD5 = "6b74f3901214cb2c2934e98196829835"
 # Each split cuts its silence from its own part of the noise files.
@@ -71,6 +72,16 @@ class SpeechCommands(Task):
         """The central second."""
         return features(read_audio(path, RATE)[None], self.options.compression)[:, 0]
 
+    def input_encoding(self) -> dict[str, Any]:
+        bands = "log1p(M)" if self.options.compression == "log1p" else "log(M + 1e-6)"
+        description = (
+            f"{bands} and its librosa deltas of order 1 and 2, where M is librosa's `mel` spectrogram of the central "
+            "second over its own maximum. Over time, each is "
+            + "centred and " * (self.options.compression == "log")
+            + "divided by its deviation + 1e-4."
+        )
+        return {"shape": [120], "description": description, "mel": _MEL}
+
     def build_model(self) -> nn.Module:
         """Features [101, B, 120] to logits [B, 12]."""
         config = self.config
@@ -80,7 +91,7 @@ class SpeechCommands(Task):
 
 def features(audio: np.ndarray, compression: str) -> np.ndarray:
     """[B, 16000] to [101, B, 120]: log-mel bands and two orders of deltas. Each clip is scaled on its own."""
-    power = mel_power(peak_normalised(audio), "hann", 480, 4000)
+    power = mel_power(peak_normalised(audio), _MEL)
     power = power / power.max(axis=(1, 2), keepdims=True).clip(min=1e-20)
     bands = np.log1p(power) if compression == "log1p" else np.log(power + 1e-6)
     stacked = np.concatenate([bands, *(librosa.feature.delta(bands, order=order) for order in (1, 2))], axis=1)

@@ -2,6 +2,7 @@
 
 import gzip
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,6 +48,9 @@ class SequentialMnist(Task):
             "validation": Arrays(images[validation], labels[validation], 1 / 255),
             "test": Arrays(*read_mnist(folder, "t10k"), 1 / 255),
         }
+
+    def input_encoding(self) -> dict[str, Any]:
+        return {"shape": [1], "description": "a pixel / 255, row by row, or in the `order` if there is one"}
 
     def build_model(self) -> nn.Module:
         layers = models.hidden_layers(self.config, 1) + models.readout(self.config, self.config.model.widths[-1], 10)

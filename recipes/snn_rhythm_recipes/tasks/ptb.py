@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import PositiveInt
@@ -72,6 +73,9 @@ class PennTreebank(Task):
             inputs, targets = np.pad(tokens[:-1], spare), np.pad(tokens[1:], spare, constant_values=_PADDING)
             splits[split] = Arrays(inputs.reshape(-1, steps), targets.reshape(-1, steps), scale=None)
         return splits
+
+    def input_encoding(self) -> dict[str, Any]:
+        return {"shape": [], "tokens": self.config.model.outputs, "description": "a word's place in the labels, int64"}
 
     def build_model(self) -> nn.Module:
         """Word numbers [T, B] to logits [T, B, words]."""

@@ -57,6 +57,10 @@ class SpikingDigits(Task):
         read = functools.partial(_binned, self.options.steps)
         return {"train": Streamed(train, read), "validation": Streamed(validation, read), "test": Streamed(test, read)}
 
+    def input_encoding(self) -> dict[str, Any]:
+        description = f"each unit's spikes, in {self.options.steps} frames of the first second"
+        return {"shape": [_UNITS], "description": description}
+
     def build_model(self) -> nn.Module:
         config = self.config
         layers = models.hidden_layers(config, _UNITS)

@@ -1,7 +1,7 @@
 """Holding one bit until it is asked for. The data is synthetic, and made on the spot."""
 
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +47,9 @@ class StoreRecall(Task):
         sizes = {"train": self.options.sequences, "validation": 256, "test": 1024}
         chance = self.options.command_probability
         return {name: _Sequences(size, chance, stream) for stream, (name, size) in enumerate(sizes.items())}
+
+    def input_encoding(self) -> dict[str, Any]:
+        return {"shape": [len(GROUPS) * GROUP_SIZE], "description": f"the spikes of the groups {GROUPS}"}
 
     def build_model(self) -> nn.Module:
         """[T, B, 100] to logits [T, B, 2], which are read from the last layer's potentials."""

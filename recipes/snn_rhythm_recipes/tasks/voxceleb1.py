@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 import snn_rhythm as sr
 from snn_rhythm_recipes import models
-from snn_rhythm_recipes.data.audio import RATE, mel_power, peak_normalised, read_audio
+from snn_rhythm_recipes.data.audio import RATE, mel_options, mel_power, peak_normalised, read_audio
 from snn_rhythm_recipes.data.files import Locator, MissingDataError, find, lines, subfolders
 from snn_rhythm_recipes.data.splits import Split, Streamed
 from snn_rhythm_recipes.errors import RecipeError
@@ -19,6 +20,7 @@ from snn_rhythm_recipes.task import Task
 
 _SPLITS = {"1": "train", "2": "validation", "3": "test"}
 _BANDS = 40
+_MEL = mel_options("hamming", 400, RATE / 2)
 
 
 class VoxCeleb(Task):
@@ -57,6 +59,10 @@ class VoxCeleb(Task):
     def encode(self, path: Path) -> np.ndarray:
         return np.ascontiguousarray(features(read_audio(path)), np.float32)
 
+    def input_encoding(self) -> dict[str, Any]:
+        description = "log(M + 1e-6), where M is librosa's `mel` spectrogram of mono audio with a peak of 1"
+        return {"shape": [_BANDS], "description": description, "mel": _MEL}
+
     def build_model(self) -> nn.Module:
         """Features [T, B, 40], for any T, to logits [B, speakers]."""
         config, speakers = self.config, self.config.model.outputs
@@ -71,7 +77,7 @@ class VoxCeleb(Task):
 
 def features(audio: np.ndarray) -> np.ndarray:
     """[samples] to log-mel bands [frames, 40], from Hamming windows of 25 ms."""
-    return np.log(mel_power(peak_normalised(audio), "hamming", 400, RATE / 2) + 1e-6).T
+    return np.log(mel_power(peak_normalised(audio), _MEL) + 1e-6).T
 
 
 def _audio_roots(folder: Path, depth: int = 3) -> list[Path]:

@@ -70,7 +70,7 @@ def _infer(call: Call, roomy: bool) -> Behaviour:
     container = type(returned) if is_many else None
     edited = tuple(Value.like(operands[index]) for index in edits)
     # An autograd function is replayed whole, so it may read what it likes on the way to a result of its input's shape.
-    is_sealed = call.name == "apply" and all(result.shape in (each.shape for each in operands) for result in results)
+    is_sealed = call.name == "apply" and {each.shape for each in results} <= {tuple(each.shape) for each in operands}
     reads_values = tags.reads_values and not is_sealed
     return Behaviour(container, results, tuple(shares), tuple(edits), edited, tags.is_random, reads_values)
 

@@ -23,7 +23,7 @@ from snn_rhythm.registry import adapters_in
 from snn_rhythm.rhythm import Rhythm
 from snn_rhythm.traceless import Backup
 
-_LIBRARIES = frozenset(["torch", "numpy", "networkx", "snn_rhythm", "snn_rhythm_adapters"])
+_LIBRARIES = frozenset(["torch", "numpy", "networkx", "typing_extensions", "snn_rhythm", "snn_rhythm_adapters"])
 _PURE = frozenset(
     [
         *("abc", "builtins", "collections", "contextlib", "copy", "dataclasses", "enum", "functools", "importlib"),

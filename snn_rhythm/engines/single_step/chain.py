@@ -43,7 +43,7 @@ class ChainStep:
 
     def __call__(self, x: Tensor, t: Tensor, state: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
         (old, gathered), y = private.tree_unflatten(list(state), self._layout), x[None]
-        states = {}
+        states: reference.States = {}
         for stage in self.stages:
             y, last = reference.run_stage(stage, y, old, t, None)
             states |= last
