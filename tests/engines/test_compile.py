@@ -301,6 +301,44 @@ def test_weights_outside_the_loop_are_fused_too(loop, batch):
     assert {row.engine for row in pair.fast.explain(inputs(batch=batch)) if row.name in ("a", "b")} == {"fused"}
 
 
+ON_WHOLE_SEQUENCES = {
+    "batch first and back": lambda net, z: net.b(z.transpose(0, 1)).permute(1, 0, 2),
+    "time last and back": lambda net, z: (2 * z.movedim(0, -1)).movedim(-1, 0),
+    "folded": lambda net, z: net.b(z.flatten(0, 1)).unflatten(0, z.shape[:2]),
+    "folded, and unfolded another way": lambda net, z: net.b(z.transpose(0, 1).reshape(-1, WIDTH)).view(z.shape),
+    "transposed, and viewed as before": lambda net, z: z.transpose(0, 2).reshape(z.shape),
+    "a norm over all steps": lambda net, z: net.norm(z.flatten(0, 1)).view_as(z),
+    "a norm with time as its length": lambda net, z: net.norm(z.permute(1, 2, 0)).permute(2, 0, 1),
+    "pooled over time": lambda net, z: F.avg_pool1d(z.permute(1, 2, 0), 3, 1, 1).permute(2, 0, 1),
+    "a ramp": lambda net, z: z * torch.arange(len(z))[:, None, None],
+    "a gain per sample": lambda net, z: z * torch.arange(z.shape[1])[:, None],
+    "less its mean": lambda net, z: z - z.mean(0),
+    "its mean, repeated": lambda net, z: z.mean(0).expand_as(z) + z[-1:].repeat(len(z), 1, 1),
+    "reversed": lambda net, z: z + z.flip(0),
+    "used twice": lambda net, z: z + net.b(z).relu(),
+}
+
+
+@settings(max_examples=40)
+@given(
+    names=st.lists(st.sampled_from(list(ON_WHOLE_SEQUENCES)), min_size=3, max_size=3),
+    shape=st.sampled_from([(WIDTH, WIDTH), (WIDTH, 1), (4, 2), (3, WIDTH)]),
+    training=st.booleans(),
+)
+def test_generated_calls_on_whole_sequences(names, shape, training):
+    """Time, batch and width may be equal, so that only their places tell them apart."""
+    before, between, after = map(ON_WHOLE_SEQUENCES.get, names)
+
+    def loop(net, x):
+        z = torch.stack([*through(net.one, before(net, net.a(x)))])
+        y = after(net, torch.stack([*through(net.two, between(net, z))]))
+        return y.sum(0), y.mean(1), y.max(2).values
+
+    pair = Pair(lambda: Net(loop).train(training), layers=["one", "two"])
+    pair.change(lambda net: net.a.bias.requires_grad_(False))  # A norm leaves it only rounding errors.
+    pair.check(inputs(*shape))
+
+
 @pytest.mark.parametrize("reason", PLAIN)
 def test_what_cannot_be_recorded_runs_plainly_and_says_why(reason, capsys):
     pair = Pair(lambda: Net(PLAIN[reason]), "auto")
