@@ -150,12 +150,16 @@ def in_backward_pass() -> bool:
 
 def is_tracing_python() -> bool:
     """Whether `torch.compile` is reading this code, and could call it instead."""
-    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.is_dynamo_compiling() and not _is_in_export()
 
 
 def is_exporting() -> bool:
     """Whether operations are being recorded for use without Python, by `torch.export` or `torch.jit.trace`."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return _is_in_export() or torch.jit.is_tracing()
+
+
+def _is_in_export() -> bool:
+    return torch.compiler._is_exporting_flag  # In PyTorch 2.9, `is_exporting` is true under `torch.compile` too.
 
 
 def is_transforming() -> bool:

@@ -14,7 +14,10 @@ from torch import nn
 import snn_rhythm as sr
 
 RHYTHM = {"period": (2, 7), "duty": 0.5}
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning"),
+    pytest.mark.skipif(torch.__version__ < "2.14", reason="exporting needs PyTorch 2.14"),
+]
 
 
 def inputs(steps=12, batch=4, *features):

@@ -265,9 +265,9 @@ class AttributeAdapter(Adapter):
         module = neuron if hooked else self.twin(neuron)  # Hooks expect the module that they were put on.
         arguments = self.state_arguments(neuron, state)
         if not isinstance(module, Gated):
-            return self.run_bare(module, x, state, None, arguments, {}, hooks=True)[1:]
+            return self.run_bare(module, x, state, None, arguments, {}, hooks=hooked)[1:]
         self.write(module, state)
-        output, new = self._split(module, module(x, *arguments, t=t))
+        output, new = self._split(module, (module if hooked else module.forward)(x, *arguments, t=t))
         if module is neuron:  # It goes on holding these very tensors.
             return clock.plain(output), {name: clock.plain(value) for name, value in new.items()}
         return clock.unstamp(output), {name: clock.unstamp(value) for name, value in new.items()}
