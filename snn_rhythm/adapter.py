@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +17,8 @@ from snn_rhythm.phase import Phase, PhaseTable, phase_of
 from snn_rhythm.rhythm import Rhythm
 
 State = dict[str, Tensor]
+
+_LARGE = 8192
 
 
 class Role(enum.Enum):
@@ -91,22 +94,32 @@ class Adapter(ABC):
 
     def hold(self, neuron: nn.Module, on: Tensor, old: State, output: Tensor, new: State) -> tuple[Tensor, State]:
         """Gate the result of a bare step. An output that is itself a state variable follows that variable."""
-        # A product is several times as quick as a selection, but would turn a discarded infinity into NaN.
-        is_finite = self.is_vetted(neuron) and not getattr(neuron, "observers", ())
+        # Arithmetic is several times as quick as a selection, but would turn a discarded infinity into NaN.
+        is_plain = self.is_vetted(neuron) and not getattr(neuron, "observers", ())
+        share = on.to(output.dtype) if is_plain else None
 
         def silence(spikes: Tensor) -> Tensor:
-            return spikes * on if is_finite else torch.where(on, spikes, 0)
+            return torch.where(on, spikes, 0) if share is None else spikes * share
 
         state, gated_output = {}, None
         for name, value in new.items():
             role = self.role(neuron, name)
             if role is Role.HELD:
-                state[name] = torch.where(on, value, old[name])
+                state[name] = _held(on, share, value, old[name])
             else:
                 state[name] = silence(value) if role is Role.SPIKE else value
             if value is output and gated_output is None:
                 gated_output = state[name]
         return silence(output) if gated_output is None else gated_output, state
+
+
+def _held(on: Tensor, share: Tensor | None, new: Tensor, old: Tensor) -> Tensor:
+    is_worth_checking = share is not None and new.is_cpu and not private.is_transforming() and new.numel() >= _LARGE
+    if is_worth_checking and new.dtype is old.dtype is share.dtype and not private.outside_interest():  # type: ignore[union-attr]
+        mixed = torch.lerp(old, new, share)  # type: ignore[arg-type]
+        if math.isfinite(mixed.detach().sum()):  # Then it is exact, at weights of 0 and 1.
+            return mixed
+    return torch.where(on, new, old)
 
 
 class Gated(nn.Module):

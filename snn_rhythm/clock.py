@@ -14,6 +14,8 @@ from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.private import ignoring_subclasses
 
 FIRST_STEP = torch.zeros((), dtype=torch.long, device="cpu")
+_ONE = FIRST_STEP + 1
+"""Adding a number would first make a tensor of it, at every step."""
 
 # Their results take only a shape from the state, or belong to another layer.
 _AFRESH = frozenset(
@@ -131,7 +133,7 @@ def require_traceable(step: Tensor | None) -> None:
 
 def after(step: Tensor | None) -> Tensor:
     """The step that follows `step`; after None, the first."""
-    following = FIRST_STEP + 0 if step is None else step + 1
+    following = FIRST_STEP + 0 if step is None else step + _ONE
     if private.is_exporting():
         following.is_traced = True  # type: ignore[attr-defined]
     return following

@@ -9,7 +9,7 @@ import snntorch
 from snntorch import utils
 from torch import Tensor, nn
 
-from snn_rhythm.adapter import Gated, Role, State, bare_class_of
+from snn_rhythm.adapter import Gated, Role, State
 from snn_rhythm.conventions import AttributeAdapter, AttributeGate
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.neurons import Neuron
@@ -60,7 +60,7 @@ class SnnTorchAdapter(AttributeAdapter):
         super().__init__(roles, scratch=("reset", "spk"))
 
     def is_vetted(self, neuron: nn.Module) -> bool:
-        return bare_class_of(neuron).__module__.startswith("snntorch.")
+        return _is_snntorchs_own(type(neuron))
 
     def check(self, neuron: nn.Module) -> None:
         super().check(neuron)
@@ -85,6 +85,11 @@ class SnnTorchAdapter(AttributeAdapter):
         # snnTorch branches on this buffer, which on a GPU would make the host wait.
         buffers_of(twin)["reset_mechanism_val"] = twin.reset_dict[twin.reset_mechanism]
         return twin
+
+
+@functools.cache
+def _is_snntorchs_own(cls: Any) -> bool:
+    return getattr(cls, "bare_class", cls).__module__.startswith("snntorch.")
 
 
 class _LstmAdapter(SnnTorchAdapter):

@@ -51,3 +51,12 @@ def test_equations_11_to_13(engine):
     assert x.grad.flatten().tolist() == pytest.approx([2 * 1.25, 0, 2 * 0.5, 0, 2 * 1])
     assert linear.bias.grad.item() == pytest.approx(1.25 + 0.5 + 1)
     assert linear.weight.grad.item() == pytest.approx(1.25 * 0.4 + 1 * 0.4)
+
+
+@pytest.mark.parametrize("noise", [1.0, 3e38, torch.nan])
+def test_a_large_layer_holds_exactly_whatever_arrives_while_it_is_off(noise):
+    lif = sr.gate(snn.Leaky(0.9, reset_mechanism="none"), sr.Rhythm.from_steps(2, 1, torch.arange(128) % 2))
+    x, mem = torch.randn(2, 128, 128)
+    x[:, 1::2] *= noise
+    expected = torch.where(torch.arange(128) % 2 == 0, lif.beta * mem + x, mem)
+    assert torch.equal(lif(x, mem)[1], expected)

@@ -69,6 +69,7 @@ def _extra_memory(work: Callable[[], None], device: str) -> int:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
+    psutil.heap_trim()  # Or the work would reuse what earlier calls have freed, and seem to need none.
     process, done = psutil.Process(), threading.Event()
     levels = [process.memory_info().rss]
 
