@@ -12,6 +12,7 @@ nav:
       - tutorials/4_long_sequences.ipynb
       - tutorials/5_dvs_gestures.ipynb
       - tutorials/6_own_neuron.ipynb
+      - tutorials/7_recordings_to_onnx.ipynb
   - Library: [gating.md, compile.md, engines.md, neurons.md, export.md, analysis.md, api.md]
   - Recipes: [own_data.md, training.md, tasks.md, audio.md, tuning.md]
   - Measurements: [results.md, benchmarks.md]

@@ -20,7 +20,8 @@ class Step(nn.Module):
 
     Args:
         net: A `Sequential`, a neuron, or a module that `compile` captures whole. Its input has time on its first,
-            second or last axis, or is still. A module that makes one step per call, with hidden state, serves too.
+            second or last axis, or is still. It may also make one step per call, if its state is hidden or
+            is an argument `state` that it returns after its output.
         steps: The length that the module's own code insists on, if it cannot be found by trying.
     """
 

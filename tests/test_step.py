@@ -147,6 +147,15 @@ def test_a_convolutional_model_that_makes_one_step_per_call():
     torch.testing.assert_close(outputs, [net(frame) for frame in x])
 
 
+def test_norse_cells_that_make_one_step_per_call():
+    layers = nn.Linear(4, 6), norse.LIFCell(norse.LIFParameters(v_th=torch.tensor(0.1))), norse.LILinearCell(6, 2)
+    net, x = sr.gate_model(norse.SequentialState(*layers), **RHYTHM), inputs()
+    step = sr.Step(net)
+    y = torch.stack(looped(exported(step, x[0, :2]), x, step.initial_state(x[0])))
+    torch.testing.assert_close(y, sr.Sequential(*layers, engine="reference")(x))
+    assert y.any()
+
+
 def test_it_follows_the_weights_and_changes_nothing():
     net, x = sr.gate_model(Net(LOOPS["time first"][0]), **RHYTHM), inputs()
     net(x[:5])

@@ -60,7 +60,8 @@ class SnnTorchAdapter(AttributeAdapter):
         super().__init__(roles, scratch=("reset", "spk"))
 
     def is_vetted(self, neuron: nn.Module) -> bool:
-        return _is_snntorchs_own(type(neuron))
+        cls: type = type(neuron)
+        return _is_snntorchs_own(cls)
 
     def check(self, neuron: nn.Module) -> None:
         super().check(neuron)

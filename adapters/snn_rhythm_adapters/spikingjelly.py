@@ -108,11 +108,19 @@ def _leak(node: Any, x: Tensor, v: Tensor, scaled: Callable[[Tensor], Tensor]) -
     return v + scaled(x - excess) if node.decay_input else v - scaled(excess) + x
 
 
-_CHARGES: dict[str, Callable[[Any, Tensor, Tensor], Tensor]] = {
-    "integrate_and_fire.IFNode": lambda _, x, v: v + x,
-    "lif.LIFNode": lambda node, x, v: _leak(node, x, v, lambda change: change / node.tau),
-    "plif.ParametricLIFNode": lambda node, x, v: _leak(node, x, v, lambda change: change * node.w.sigmoid()),
-}
+def _if_charge(node: Any, x: Tensor, v: Tensor) -> Tensor:
+    return v + x
+
+
+def _lif_charge(node: Any, x: Tensor, v: Tensor) -> Tensor:
+    return _leak(node, x, v, lambda change: change / node.tau)
+
+
+def _plif_charge(node: Any, x: Tensor, v: Tensor) -> Tensor:
+    return _leak(node, x, v, lambda change: change * node.w.sigmoid())
+
+
+_CHARGES = {"integrate_and_fire.IFNode": _if_charge, "lif.LIFNode": _lif_charge, "plif.ParametricLIFNode": _plif_charge}
 
 for _name, _charge in _CHARGES.items():
     register_adapter(f"{_NEURONS}.{_name}", NodeAdapter(_charge))

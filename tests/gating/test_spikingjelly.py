@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -67,6 +68,11 @@ def test_a_reset_rewinds_the_clock_and_detaching_does_not(mode, reset):
     first = run(net, X[:7], mode)
     functional.detach_net(net)
     torch.testing.assert_close(torch.cat([first, run(net, X[7:], mode)]), whole)
+
+
+def test_a_gated_network_can_be_pickled():
+    net = dense()
+    assert torch.equal(run(pickle.loads(pickle.dumps(net)), X, "m"), run(net, X, "m"))
 
 
 def test_stored_potentials_are_held():

@@ -75,14 +75,17 @@ def _source_row(op: Pick, reader: int, is_dense: bool) -> int:
 
 
 @inlined
-def pick(op: Pick, frame: Pointer) -> None:
+def _move(op: Pick, frame: Pointer, is_backward: bool) -> None:
     readers, sources = active(op.readers, frame), active(op.sources, frame)
     is_dense = sources.count == op.sources.size
     if not is_dense:
         note_places(op.places, sources, True)
     for k in range(readers.count):
         row = _source_row(op, readers.neurons[k], is_dense)
-        if row >= 0:
+        if is_backward:
+            if row >= 0:
+                op.source[row] = add(op.source[row], op.reader[k])
+        elif row >= 0:
             op.reader[k] = op.source[row]
         else:
             op.reader[k] = 0
@@ -91,15 +94,11 @@ def pick(op: Pick, frame: Pointer) -> None:
 
 
 @inlined
+def pick(op: Pick, frame: Pointer) -> None:
+    _move(op, frame, False)
+
+
+@inlined
 def add_back(op: Pick, frame: Pointer) -> None:
     """The gradient of `pick`."""
-    readers, sources = active(op.readers, frame), active(op.sources, frame)
-    is_dense = sources.count == op.sources.size
-    if not is_dense:
-        note_places(op.places, sources, True)
-    for k in range(readers.count):
-        row = _source_row(op, readers.neurons[k], is_dense)
-        if row >= 0:
-            op.source[row] = add(op.source[row], op.reader[k])
-    if not is_dense:
-        note_places(op.places, sources, False)
+    _move(op, frame, True)

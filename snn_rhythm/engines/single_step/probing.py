@@ -5,6 +5,7 @@ multiple of the batch size, or the length.
 """
 
 import functools
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -53,13 +54,13 @@ class Loop:
 def probed(net: nn.Module, x: Tensor, steps: int | None) -> Loop:
     """For steps like `x`, [B, ...]. Raises `NotFusableError` with the most telling of the reasons that it met."""
     problems: list[BaseException] = []
-    with capturing(), leaving_no_trace(net, x.device, keep_rhythms=True):
-        reset(net)
-        for function, axis, lengths, batches in _guesses(net, x, steps, problems):
-            try:
+    for function, axis, lengths, batches in _guesses(net, x, steps, problems):
+        try:
+            with capturing(), leaving_no_trace(net, x.device):  # A wrong guess would also give a rhythm a wrong size.
+                reset(net)
                 return _general(functools.partial(_captured, net, function, x, axis), lengths, batches)
-            except (Refusal, Exception) as problem:
-                problems.append(problem)
+        except (Refusal, Exception) as problem:
+            problems.append(problem)
     reason = min(problems, key=lambda each: (type(each) is not Refusal, str(each) == NO_LOOP, type(each) is _WrongAxis))
     raise NotFusableError(
         f"{type(net).__name__} cannot be made into steps of shape {tuple(x.shape)}: "
@@ -69,7 +70,11 @@ def probed(net: nn.Module, x: Tensor, steps: int | None) -> Loop:
 
 def _guesses(net: nn.Module, x: Tensor, steps: int | None, problems: list[BaseException]) -> Iterator[Any]:
     def in_a_loop(sequence: Tensor) -> Any:
-        return private.tree_map(lambda *each: torch.stack(each), *map(net, sequence))
+        passes_state, state, outputs = "state" in inspect.signature(net.forward).parameters, None, []  # As in Norse.
+        for frame in sequence:
+            y, state = net(frame, state=state) if passes_state else (net(frame), None)
+            outputs.append(y)
+        return private.tree_map(lambda *each: torch.stack(each), *outputs)
 
     for batches in (_BATCHES, (len(x),) * 2):
         for lengths in [(steps, steps)] if steps else [_LENGTHS, (_LONG, _LONG)]:
