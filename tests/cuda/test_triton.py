@@ -71,5 +71,7 @@ def test_the_kernels_are_right_and_launch_without_spills(tmp_path):
             for file, name, constants, grid, args in launches:
                 args = [torch.empty(16, dtype=getattr(torch, arg)) if isinstance(arg, str) else arg for arg in args]
                 launch(getattr(modules[file], name), grid, *args, **constants)
+            for file, name, *_ in launches:  # They are unloaded through the driver.
+                getattr(modules[file], name).device_caches.clear()
         assert len(driver.launched) == len(launches)
         assert not driver.spills

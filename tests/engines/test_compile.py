@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import snntorch as snn
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from snntorch import utils
 from torch import nn
@@ -308,6 +308,7 @@ ON_WHOLE_SEQUENCES = {
     "folded, and unfolded another way": lambda net, z: net.b(z.transpose(0, 1).reshape(-1, WIDTH)).view(z.shape),
     "transposed, and viewed as before": lambda net, z: z.transpose(0, 2).reshape(z.shape),
     "a norm over all steps": lambda net, z: net.norm(z.flatten(0, 1)).view_as(z),
+    "a norm that keeps nothing": lambda net, z: F.batch_norm(z.flatten(0, 1), None, None, training=True).view_as(z),
     "a norm with time as its length": lambda net, z: net.norm(z.permute(1, 2, 0)).permute(2, 0, 1),
     "pooled over time": lambda net, z: F.avg_pool1d(z.permute(1, 2, 0), 3, 1, 1).permute(2, 0, 1),
     "a ramp": lambda net, z: z * torch.arange(len(z))[:, None, None],
@@ -320,6 +321,7 @@ ON_WHOLE_SEQUENCES = {
 
 
 @settings(max_examples=40)
+@example(names=["a ramp", "a norm that keeps nothing", "folded"], shape=(4, 2), training=True)
 @given(
     names=st.lists(st.sampled_from(list(ON_WHOLE_SEQUENCES)), min_size=3, max_size=3),
     shape=st.sampled_from([(WIDTH, WIDTH), (WIDTH, 1), (4, 2), (3, WIDTH)]),

@@ -97,6 +97,21 @@ def test_shd_keeps_silence_and_empty_samples(dataset):
     assert x[:, :2].nonzero().tolist() == [[75, 1, 0]]
 
 
+def test_shd_validates_on_other_speakers_and_varies_only_training_samples(dataset):
+    with h5py.File(dataset("shd") / "shd_train.h5", "r+") as file:
+        file["extra/speaker"][:] = file["labels"][:] = np.arange(40) % 10
+        for index in range(40):
+            file["spikes/times"][index], file["spikes/units"][index] = np.float16([0.5]), np.uint16([300])
+    splits = open_task(resolve("shd", {"data_dir": "data", "data.shift": 20, "data.stretch": 0.2}))[1]
+    (train, speakers), (validation, others) = (
+        splits[name].batch(np.arange(len(splits[name])), np.random.default_rng(0)) for name in ("train", "validation")
+    )
+    assert (len(speakers.unique()), len(others.unique()), len(torch.cat([speakers, others]).unique())) == (8, 2, 10)
+    assert validation.sum(1).nonzero().tolist() == [[50, 300]]
+    frames, units = train.sum(1).nonzero().T
+    assert 40 <= frames.min() < 50 < frames.max() <= 60 and 280 <= units.min() < 300 < units.max() <= 320
+
+
 def test_aedat_is_read_as_tonic_reads_it(dataset):
     tonic = pytest.importorskip("tonic")
 
@@ -275,8 +290,8 @@ def test_ptb_scores_every_word_once(dataset):
 
 
 def test_the_shd_recipe_learns_a_synthetic_set(dataset):
-    settings = {"data_dir": dataset("shd"), "data.steps": 50, "epochs": 12, "batch_size": 12}
-    run = recipes.train("shd", settings | {"model.widths": [16], "model.dendritic.branches": 2})
+    settings = {"data_dir": dataset("shd"), "data.steps": 50, "epochs": 12, "batch_size": 6}
+    run = recipes.train("shd", settings | {"model.widths": [32, 32], "data.shift": 5, "optim.lr": 0.02})
     assert json.loads((run / "result.json").read_text())["test"] > 0.9
 
 

@@ -57,7 +57,7 @@ def test_the_manuals_example_labels_real_clips_as_predict_does(cli, shared):
     ("task", "options"),
     [
         ("psmnist", []),
-        ("shd", ["data.steps=30", "model.dendritic.branches=2"]),
+        ("shd", ["--preset", "paper", "data.steps=30", "model.dendritic.branches=2"]),
         ("ptb", ["data.embedding=5", "data.steps=40"]),
         ("folder", ["--model", "net.py:Net", "rhythm.duty=0.5"]),
     ],

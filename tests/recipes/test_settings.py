@@ -93,7 +93,7 @@ def test_numbers_are_read_as_people_write_them():
     [
         "ecg optim.factor=0.5",
         "ecg optim.every=3",
-        "shd optim.factor=1 optim.every=3",
+        "shd --preset paper optim.factor=1 optim.every=3",
         "ecg model.outputs=3",
         "psmnist optim.time_constant_lr=2",
         "ecg preset=paper rhythm.duty=0.5",

@@ -29,7 +29,7 @@ from snn_rhythm_recipes.yaml_text import parse_overrides
 
 SMALL = ["model.widths=[6]", "batch_size=4", "limit_batches=2"]
 TASK_OPTIONS = {
-    "shd": ["data.steps=30", "model.dendritic.branches=2"],
+    "shd": ["data.steps=30"],
     "dvs-gesture": ["data.steps=20"],
     "ptb": ["data.embedding=5", "data.steps=40"],
     "ndns": ["data.seconds=0.25"],
@@ -86,7 +86,7 @@ def test_the_control_differs_only_in_the_gate(task):
         torch.manual_seed(0)
         models.append(task_class(task)(resolve(task, {"control": control, "model.outputs": 5})).build_model())
     duties = [[part.mean_duty for part in model.modules() if isinstance(part, sr.Rhythm)] for model in models]
-    assert max(duties[0]) < 0.95
+    assert max(duties[0][task == "shd" :]) < 0.95  # SHD's first layer is always on.
     assert set(duties[1]) == {1}
     torch.testing.assert_close(*(sr.ungate(model).state_dict() for model in models), rtol=0, atol=0)
 

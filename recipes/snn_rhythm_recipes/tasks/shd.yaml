@@ -11,6 +11,19 @@ paper:
   rhythm: {rule: ramp, period: [10, 60], duty: [0.15, 0.99], phase: 0.3}
   optim: {lr: 0.01, time_constant_lr: 2, schedule: step, factor: 0.5, every: 35}
 
-# Nothing was tuned without the real data.
+# Tuned on spikes that were made from SHD's audio by a simpler encoder, and not on SHD itself.
 tuned:
   extends: paper
+  epochs: 30
+  batch_size: 64
+  data: {steps: 100, shift: 50, stretch: 0.2, by_speaker: true}
+  model:
+    family: ffsnn
+    widths: [128, 256, 256]
+    pooling: mean
+    dropout: 0.1
+    surrogate: {shape: triangular, width: 2.0}
+    leaky: {beta: 0.8}
+  # The first layer is always on.
+  rhythm: {rule: sample, period: [4, 12], layer_periods: {0: [1, 1]}, duty: [0.1, 0.5], phase: 1.0}
+  optim: {optimizer: adamw, lr: 0.01, schedule: one-cycle, clip_norm: 1.0}
