@@ -18,6 +18,12 @@ FORMAT = 2
 """Of run folders. A config of format 1 lists the settings of every family and rule, used or not."""
 VARIANTS = {"model": ("family", "ffsnn"), "rhythm": ("rule", "sample")}
 """The sections whose schema depends on one of their settings: that setting, and its default."""
+_IMPLIED_BY_FORMAT_1: dict[str, Settings] = {
+    "dvs-gesture": {"logarithmic": False, "augment": False},
+    "ndns": {"validation_clips": None},
+    "shd": {"shift": 0, "stretch": 0.0, "by_speaker": False},
+}
+"""Data settings that format 1 lacks, as its runs behaved. Today's defaults and presets would set them otherwise."""
 
 
 def checked(settings: Settings) -> Config:
@@ -56,10 +62,8 @@ def upgraded(settings: Settings, version: Any, source: object) -> Settings:
     if version == FORMAT:
         return settings
     settings = applicable(settings, settings)
-    if settings.get("task") == "ndns":  # It validated on every clip.
-        settings["data"] = {"validation_clips": None, **settings.get("data", {})}
-    if settings.get("task") == "dvs-gesture":  # Today's default preset would turn these on.
-        settings["data"] = {"logarithmic": False, "augment": False, **settings.get("data", {})}
+    if implied := _IMPLIED_BY_FORMAT_1.get(str(settings.get("task"))):
+        settings["data"] = {**implied, **settings.get("data", {})}
     return settings
 
 

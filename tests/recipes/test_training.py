@@ -156,6 +156,13 @@ def test_gestures_get_convolutions_by_default_and_a_run_of_format_1_stays_dense(
         assert torch.equal(*draws) == stored
 
 
+def test_an_shd_config_of_format_1_keeps_its_samples_and_its_split():
+    Path("config.yaml").write_text("format: 1\ntask: shd\npreset: tuned\ndata: {steps: 1000}\n")
+    stored = {"steps": 1000, "shift": 0, "stretch": 0.0, "by_speaker": False}
+    assert resolve("shd", {}, Path("config.yaml")).data == stored
+    assert resolve("shd", {"data.shift": 5}, Path("config.yaml")).data == stored | {"shift": 5}
+
+
 def test_the_shd_readout_starts_as_the_authors_does():
     readout = task_class("shd")(resolve("shd", {"preset": "paper"})).build_model().net[-2]
     deviation = (2 / (64 + 20)) ** 0.5
