@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from snn_rhythm import clock, private
 from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of, features_of
+from snn_rhythm.conventions.functions import without_step
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase
@@ -59,7 +60,7 @@ class AttributeGate(Gated):
         return list((given or self.adapter.read(self)).values())
 
     def _rewind(self) -> None:
-        self.adapter.write(self, {name: clock.plain(value) for name, value in self.adapter.read(self).items()})
+        self.adapter.write(self, without_step(self.adapter.read(self)))
 
     def forward(self, input_: Tensor, *args: Any, t: int | Tensor | None = None, **kwargs: Any) -> Any:
         """One step, with the bare neuron's arguments and results. `t` overrides the clock."""
@@ -269,7 +270,7 @@ class AttributeAdapter(Adapter):
         self.write(module, state)
         output, new = self._split(module, (module if hooked else module.forward)(x, *arguments, t=t))
         if module is neuron:  # It goes on holding these very tensors.
-            return clock.plain(output), {name: clock.plain(value) for name, value in new.items()}
+            return clock.plain(output), without_step(new)
         return clock.unstamp(output), {name: clock.unstamp(value) for name, value in new.items()}
 
     def intercept(self, neuron: nn.Module, stepper: Stepper, *args: Any, **kwargs: Any) -> Any:
