@@ -32,6 +32,7 @@ ignoring_torch_functions = torch._C.DisableTorchFunction
 """The same, and no `TorchFunctionMode` sees them."""
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 hidden_from_compiler: Callable[..., Any] = torch._disable_dynamo
+copy_each: Callable[[list[Tensor], list[Tensor]], None] = torch._foreach_copy_
 
 CORE_LIBRARY = torch._C.__file__
 
@@ -52,6 +53,11 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 def has_global_hooks() -> bool:
     return any(_GLOBAL_HOOKS)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As under `torch.utils.checkpoint` and `save_on_cpu`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""What do the two lines do for the models in `shapes`? `python -m studies.speed [NAME...]`"""
+"""What do the two lines do for the models in `shapes`? `python -m studies.speed [NAME...]`
+
+They run on CUDA where there is a card.
+"""
 
 import copy
 import statistics
@@ -13,7 +16,8 @@ import snn_rhythm as sr
 from snn_rhythm.private import tree_leaves
 from studies.shapes import SHAPES
 
-_ROUNDS = 7
+_ROUNDS, _WARM_UP = 7, 10
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def gradient(net: nn.Module, x: Tensor) -> Tensor:
@@ -25,12 +29,13 @@ def gradient(net: nn.Module, x: Tensor) -> Tensor:
 def medians(nets: list[nn.Module], x: Tensor) -> list[float]:
     """Of a forward and backward pass. The models take turns, so that they meet the same noise."""
     times: list[list[float]] = [[] for _ in nets]
-    for _ in range(_ROUNDS + 2):
+    for _ in range(_WARM_UP + _ROUNDS):
         for net, own in zip(nets, times, strict=True):
             began = time.perf_counter()
             gradient(net, x)
+            torch.get_device_module(_DEVICE).synchronize()
             own.append(time.perf_counter() - began)
-    return [statistics.median(own[2:]) for own in times]
+    return [statistics.median(own[_WARM_UP:]) for own in times]
 
 
 def main() -> None:
@@ -39,7 +44,7 @@ def main() -> None:
     for name in sys.argv[1:] or SHAPES:
         torch.manual_seed(0)
         make, shape = SHAPES[name]
-        bare, x = make(), torch.rand(shape)
+        bare, x = make().to(_DEVICE), torch.rand(shape).to(_DEVICE)
         gated = sr.gate_model(copy.deepcopy(bare), x)
         fast = sr.compile(gated)
         plain, *others = medians([bare, gated, sr.compile(bare), fast], x)

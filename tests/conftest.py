@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import snntorch as snn
 import torch
+from devices import INTERPRETED, needs_gpu
 from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
@@ -25,6 +26,16 @@ def fresh_globals():
     torch.manual_seed(0)
     # snnTorch resets every neuron ever made, and one left by another test can break that.
     snn.SpikingNeuron.init()
+
+
+@pytest.fixture(params=["pretend"] if INTERPRETED else ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request, monkeypatch):
+    if INTERPRETED:
+        import pretend
+
+        # It is slow there, and the tests do as much.
+        monkeypatch.setattr(pretend.planner, "verify", lambda *_, **__: None)
+    return request.param
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 from snn_rhythm import private
 from snn_rhythm.engines.capture import watch
-from snn_rhythm.engines.cuda import backend, functions
+from snn_rhythm.engines.cuda import backend, launching
 from snn_rhythm.engines.plan import planner
 
 aten = torch.ops.aten
@@ -90,7 +90,7 @@ for _func in (aten.empty.memory_format, aten.empty_strided.default, *_RANGES):
 _library.impl(aten._copy_from.default, lambda source, target, _=False: target.copy_(source), "PrivateUse1")
 
 
-def launch(kernel, grid, *args, real=functions.launch, **constants):
+def launch(kernel, grid, *args, real=launching.launch, **constants):
     """Also notes each launch, for `test_triton.py` to repeat with the compiler."""
     assert all(arg.device == args[0].device and arg.is_contiguous() for arg in args if torch.is_tensor(arg))
     if all(grid):
@@ -103,5 +103,5 @@ def launch(kernel, grid, *args, real=functions.launch, **constants):
 
 private.THIN_SUBCLASSES.append(Elsewhere)
 watch._LIBRARIES |= {__name__}  # A real device runs no Python for a capture to follow.
-functions.launch = launch
+launching.launch = launch
 planner.backend_for = lambda device, real=planner.backend_for: backend if device.type == DEVICE.type else real(device)

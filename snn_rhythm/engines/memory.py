@@ -6,6 +6,7 @@ kernels that fill them.
 
 import math
 import weakref
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ _IDLE_LIMIT = 1 << 29
 
 # Only atomic operations are used on it, since finalisers can run on any thread at any time.
 _idle: dict[int, np.ndarray] = {}
+recordings: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+"""The CUDA graphs of each computation that is still in use. They keep their buffers on the card."""
 
 
 def empty(*shape: int) -> Tensor:
@@ -34,8 +37,9 @@ def empty(*shape: int) -> Tensor:
 
 
 def release_memory() -> None:
-    """Give back the buffers, up to 2 GiB, that the CPU kernels keep for reuse between training steps."""
+    """Give back the buffers that the kernels keep between training steps: up to 2 GiB, and the CUDA graphs."""
     _idle.clear()
+    recordings.clear()
 
 
 def _take(count: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 import snn_rhythm as sr
 from snn_rhythm import analysis
-from snn_rhythm.engines.cuda import functions
+from snn_rhythm.engines.cuda import functions, launching
 from snn_rhythm.engines.plan import planner
 from snn_rhythm_recipes.settings import resolve
 from snn_rhythm_recipes.task import task_names
@@ -90,7 +90,7 @@ def test_auto_takes_the_verified_kernels_and_never_waits():
     ("launch", "reason"), [(lambda *_, **__: None, "results differ"), (lambda *_, **__: 1 / 0, "ZeroDivisionError")]
 )
 def test_a_kernel_that_fails_is_dropped_with_one_warning(monkeypatch, launch, reason):
-    monkeypatch.setattr(functions, "launch", launch)
+    monkeypatch.setattr(launching, "launch", launch)
     with warnings.catch_warnings(record=True, action="always") as caught:
         results(assert_same_as_on_the_cpu(chain(), X), X.to(DEVICE))
     assert [reason in str(each.message) for each in caught if each.category is RuntimeWarning] == [True]
@@ -109,14 +109,14 @@ def test_several_blocks_of_samples(unverified, monkeypatch):
 
 
 def test_deterministic_algorithms_use_no_atomics(unverified, monkeypatch):
-    launched, launch = set(), functions.launch
-    monkeypatch.setattr(functions, "launch", lambda *a, **k: (launched.add(a[0].fn.__name__), launch(*a, **k)))
+    launched, launch = set(), launching.launch
+    monkeypatch.setattr(launching, "launch", lambda *a, **k: (launched.add(a[0].fn.__name__), launch(*a, **k)))
     torch.use_deterministic_algorithms(True)
     try:
         assert_same_as_on_the_cpu(chain(snn.RLeaky(0.9, linear_features=2, threshold=0.1), nn.Linear(2, 2)), X)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert launched == {"product", "forward", "backward"}
+    assert launched == {"move", "product", "forward", "backward"}
 
 
 class Loop(nn.Module):

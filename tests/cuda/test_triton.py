@@ -51,9 +51,12 @@ def distinct_launches(log):
 
 
 def test_the_kernels_are_right_and_launch_without_spills(tmp_path):
-    from snn_rhythm.engines.cuda.functions import launch
+    from snn_rhythm.engines.cuda.launching import launch
 
-    log, suites = tmp_path / "launches", [HERE.parent / "engines/test_parity.py", HERE / "on_the_pretend_device.py"]
+    log, suites = (
+        tmp_path / "launches",
+        [HERE.parent / "engines/test_parity.py", HERE / "on_the_pretend_device.py", HERE / "test_replay.py"],
+    )
     environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "SNN_RHYTHM_LAUNCHES": str(log)}
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *suites]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -63,7 +66,7 @@ def test_the_kernels_are_right_and_launch_without_spills(tmp_path):
     for file in {file for file, *_ in launches}:
         spec = spec_from_file_location("kernels", file)
         spec.loader.exec_module(modules.setdefault(file, module_from_spec(spec)))
-    assert {name for _, name, *_ in launches} == {"product", "weight_gradient", "forward", "backward"}
+    assert {name for _, name, *_ in launches} == {"move", "product", "weight_gradient", "forward", "backward"}
     for capability in (80, 90):
         driver = StandInDriver(capability, tmp_path)
         with pytest.MonkeyPatch.context() as patch:

@@ -4,12 +4,11 @@ Every test runs on the CPU and, where there is one, on a GPU. With TRITON_INTERP
 Triton's interpreter instead, on a pretend device; `test_triton.py` does that.
 """
 
-import os
-
 import pytest
 import snntorch as snn
 import torch
 from catalogue import ALL, N
+from devices import INTERPRETED, needs_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -18,18 +17,6 @@ import snn_rhythm as sr
 from snn_rhythm.engines.plan import planner
 from snn_rhythm.neurons import ALIF, DHLIF, AdLIF, Integrator
 from snn_rhythm.testing import check_engines_agree
-
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
-@pytest.fixture(params=["pretend"] if INTERPRETED else ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request, monkeypatch):
-    if INTERPRETED:
-        import pretend  # noqa: F401
-
-        monkeypatch.setattr(planner, "verify", lambda *_, **__: None)  # It is slow there, and these tests do as much.
-    return request.param
 
 
 def rhythm(seed=0):

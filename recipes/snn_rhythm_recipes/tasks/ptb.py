@@ -24,6 +24,7 @@ _FILES = {
     "test": ("ptb.test.txt", "8b80168b89c18661a38ef683c0dc3721"),
 }
 _PADDING = -1
+_GAIN = 10
 
 
 class PennTreebank(Task):
@@ -43,6 +44,8 @@ class PennTreebank(Task):
         embedding: PositiveInt = 650
         dropout: Fraction = 0.2
         """On the embeddings and the last spikes."""
+        tied: bool = False
+        """The decoder is the embedding's own matrix, behind a linear map from the last spikes to its size."""
 
     @classmethod
     def check_settings(cls, config: Config) -> None:
@@ -81,18 +84,21 @@ class PennTreebank(Task):
         """Word numbers [T, B] to logits [T, B, words]."""
         config, words, dropout = self.config, self.config.model.outputs, self.options.dropout
         assert words is not None
-        embedding, decoder = nn.Embedding(words, self.options.embedding), nn.Linear(config.model.widths[-1], words)
+        size, width, is_tied = self.options.embedding, config.model.widths[-1], self.options.tied
+        embedding = (_AmplifiedEmbedding if is_tied else nn.Embedding)(words, size)
+        decoder = nn.Linear(size if is_tied else width, words)
         # From the authors' ±0.1 the first layer never reaches its threshold, and no gradient gets past the second.
         nn.init.uniform_(embedding.weight, -1, 1)
-        nn.init.uniform_(decoder.weight, -0.1, 0.1)
-        hidden = models.hidden_layers(config, self.options.embedding)
+        nn.init.uniform_(decoder.weight, -1 / _GAIN, 1 / _GAIN)
+        if is_tied:
+            embedding.weight = decoder.weight
+        hidden = models.hidden_layers(config, size)
         for layer in hidden:
             if isinstance(layer, nn.Linear):
                 nn.init.kaiming_uniform_(layer.weight)
                 layer.register_parameter("bias", None)
-        return sr.Sequential(
-            embedding, nn.Dropout(dropout), *hidden, nn.Dropout(dropout), decoder, engine=config.engine
-        )
+        readout = [nn.Dropout(dropout), *([nn.Linear(width, size)] if is_tied else []), decoder]
+        return sr.Sequential(embedding, nn.Dropout(dropout), *hidden, *readout, engine=config.engine)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         smoothing = self.config.optim.label_smoothing * model.training
@@ -105,3 +111,10 @@ class PennTreebank(Task):
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(means["loss"], 700)), **means}
+
+
+class _AmplifiedEmbedding(nn.Embedding):
+    """Weights small enough for a decoder would make no neuron fire."""
+
+    def forward(self, words: Tensor) -> Tensor:
+        return _GAIN * super().forward(words)

@@ -1,17 +1,20 @@
 """`snn_rhythm.engines.backend.Backend` for CUDA: a circuit runs node by node, each over the whole sequence."""
 
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from snn_rhythm.engines.circuit import Cell, Circuit, Convolution, Input, Node, Noise, Product, Tap, size_of
+from snn_rhythm.engines.circuit import Cell, Circuit, Convolution, Input, Node, Noise, Product, Tap, outputs_of, size_of
 from snn_rhythm.engines.cuda import source
 from snn_rhythm.engines.cuda.functions import BlockProduct, CellKernels, Scan
 from snn_rhythm.engines.cuda.packing import Packing
+from snn_rhythm.engines.cuda.replay import Replays
 from snn_rhythm.engines.graph import Env, Value
 from snn_rhythm.engines.lowering.program import IDENTITY
 from snn_rhythm.engines.schedule import Window
@@ -34,7 +37,7 @@ def prefers_pytorch(node: Product | Convolution, senders: float, receivers: floa
 
 class Kernel:
     def __init__(self, circuit: Circuit) -> None:
-        self.circuit, self.device = circuit, circuit.results[0].device
+        self.circuit = circuit
         self._sources = {
             node: source.source_of(node)
             for node in circuit.nodes
@@ -47,50 +50,70 @@ class Kernel:
     def run(
         self, tensors: Sequence[Tensor], window: Window, offset: int, steps: int, is_noisy: bool
     ) -> Sequence[Tensor]:
-        circuit = self.circuit
-        run = _Run(self, window, dict(zip(circuit.tensors, tensors, strict=True)), is_noisy)
+        if self not in window.prepared:
+            prepared = _Prepared(self.circuit, self._sources, window)
+            window.prepared[self] = prepared, Replays(prepared.size)
+        prepared, replays = cast(tuple[_Prepared, Replays], window.prepared[self])
+        return replays.run(prepared.compute, [*tensors, *prepared.noise(is_noisy)])
+
+
+class _Prepared:
+    """A circuit's tables for one window."""
+
+    def __init__(self, circuit: Circuit, sources: dict[Cell, str], window: Window) -> None:
+        self.circuit, self.device = circuit, circuit.results[0].device
+        by_mask = {mask: Packing(window, mask, self.device) for mask in {*circuit.masks.values()}}
+        self.packings = {part: by_mask[mask] for part, mask in circuit.masks.items()}
+        self.cells = {cell: _kernels_of(cell, code, self.packings[cell], window) for cell, code in sources.items()}
+        self.noises = [node for node in circuit.nodes if isinstance(node, Noise)]
+        edges = sum(
+            math.prod(value.shape) * window.steps**value.is_sequence for value in (*circuit.tensors, *circuit.results)
+        )
+        inside = sum(self.packings[wire].pairs for node in circuit.nodes for wire in outputs_of(node)) * circuit.batch
+        self.size = 4 * (edges + inside)
+
+    def noise(self, is_noisy: bool) -> list[Tensor]:
+        """Dropout's packed factors. They are drawn beforehand, so that `compute` can be repeated."""
+        shapes = {node: (self.packings[node].pairs, self.circuit.batch) for node in self.noises}
+        ones = functools.partial(torch.ones, dtype=torch.float32, device=self.device)
+        return [F.dropout(ones(shape), node.probability * is_noisy) for node, shape in shapes.items()]
+
+    def compute(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The circuit's results, from its tensors and then the `noise`."""
+        circuit, names = self.circuit, (*self.circuit.tensors, *(node.output for node in self.noises))
+        run = _Run(self, dict(zip(names, tensors, strict=True)))
         for node in circuit.nodes:
             run.add(node)
         for sequence, wire in circuit.sequences.items():
-            run.results[sequence] = run.packing(wire).unpack(run.packed[wire]).view(steps, *sequence.shape)
+            run.results[sequence] = self.packings[wire].unpack(run.packed[wire]).view(-1, *sequence.shape)
         return [run.results[value] for value in circuit.results]
 
-    def kernels_of(self, cell: Cell, visits: Packing, window: Window) -> CellKernels:
-        flags = window.flags.get(cell.timing, np.zeros(1, dtype=np.uint8))  # type: ignore[arg-type]
-        constants = np.array([0, *(node.label for node in cell.program.constants)], dtype=np.float32)
-        return CellKernels(
-            cell, source.kernels(self._sources[cell]), visits, visits.on_device(flags), visits.on_device(constants)[1:]
-        )
+
+def _kernels_of(cell: Cell, code: str, visits: Packing, window: Window) -> CellKernels:
+    flags = window.flags.get(cell.timing, np.zeros(1, dtype=np.uint8))  # type: ignore[arg-type]
+    constants = np.array([*(node.label for node in cell.program.constants), 0], dtype=np.float32)  # Never empty.
+    return CellKernels(cell, source.kernels(code), visits, visits.on_device(flags), visits.on_device(constants))
 
 
 class _Run:
     """The packed values of one call."""
 
-    def __init__(self, kernel: Kernel, window: Window, tensors: Env, is_noisy: bool) -> None:
-        self.kernel, self.window, self.tensors, self.is_noisy = kernel, window, tensors, is_noisy
-        self.batch, self.blank = kernel.circuit.batch, torch.zeros((), dtype=torch.float32, device=kernel.device)
+    def __init__(self, prepared: _Prepared, tensors: Env) -> None:
+        self.cells, self.packings, self.tensors = prepared.cells, prepared.packings, tensors
+        self.batch, self.blank = prepared.circuit.batch, torch.zeros((), dtype=torch.float32, device=prepared.device)
         self.packed: Env = {}
         self.results: Env = {}
 
-    def packing(self, of: Node | Value) -> Packing:
-        mask, prepared = self.kernel.circuit.masks[of], self.window.prepared
-        if mask not in prepared:
-            prepared[mask] = Packing(self.window, mask, self.kernel.device)
-        return prepared[mask]  # type: ignore[return-value]
-
     def add(self, node: Node) -> None:
-        own = self.packing(node)
+        own = self.packings[node]
         match node:
             case Input(wire):
-                dense = self.tensors[wire].reshape(-1, self.batch, size_of(wire))
-                self.packed[wire] = own.pack(dense.expand(own.steps, -1, -1))
-            case Noise(wire, probability):
-                self.packed[wire] = F.dropout(
-                    (self.blank + 1).expand(own.pairs, self.batch), probability * self.is_noisy
-                )
+                self.packed[wire] = own.pack(self.tensors[wire].reshape(-1, self.batch, size_of(wire)))
+            case Noise(wire):
+                self.packed[wire] = self.tensors[wire]
             case Product((wire,), senders, weight, bias):
-                product = BlockProduct.apply(self.packed[senders], self.tensors[weight], own, self.packing(senders))
-                self.packed[wire] = product if bias is None else product + self._per_pair(bias, own)
+                given = self.packed[senders], self.tensors[weight], None if bias is None else self.tensors[bias]
+                self.packed[wire] = BlockProduct.apply(*given, own, self.packings[senders])
             case Cell() if node.program is IDENTITY:
                 self.packed[node.outputs[0]] = self._picked(node.drives[0], own)
             case Cell():
@@ -101,12 +124,9 @@ class _Run:
         return values.expand(packing.pairs, self.batch)
 
     def _picked(self, tap: Tap, packing: Packing) -> Tensor:
-        return packing.pick(self.packed[tap.wire], self.packing(tap.wire), tap.index)
+        return packing.pick(self.packed[tap.wire], self.packings[tap.wire], tap.index)
 
     def _scan(self, cell: Cell, visits: Packing) -> None:
-        prepared: Any = self.window.prepared
-        if cell not in prepared:
-            prepared[cell] = self.kernel.kernels_of(cell, visits, self.window)
         biases = {each.drive: self._per_pair(each.bias, visits) for each in cell.feedback}
         drives = [biases[at] if at in biases else self._picked(tap, visits) for at, tap in enumerate(cell.drives)]
         parts = (
@@ -116,8 +136,9 @@ class _Run:
             self._stacked([self.tensors[each.weight] for each in cell.feedback], cell.size, cell.size),
         )
         keeps_tape = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
-        outputs, state = Scan.apply(prepared[cell], keeps_tape, *parts)
-        self.packed |= dict(zip(cell.outputs, outputs.unbind(0), strict=True))
+        outputs, state = Scan.apply(self.cells[cell], keeps_tape, *parts)
+        # The gradient of `unbind` is a copy.
+        self.packed |= dict(zip(cell.outputs, [outputs.squeeze(0)] if len(outputs) == 1 else outputs, strict=True))
         for at, last in enumerate(cell.finals):
             if last is not None:
                 self.results[last] = state[at].T.contiguous().view(last.shape)

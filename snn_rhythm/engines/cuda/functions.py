@@ -9,25 +9,21 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from snn_rhythm.engines.circuit import Cell
-from snn_rhythm.engines.cuda import products
+from snn_rhythm.engines.cuda import launching, products
 from snn_rhythm.engines.cuda.packing import Packing
 
 _ROWS, _LANES = 32, 64
-_SCAN_ROWS = 2
-"""With `_LANES`, one value per thread: even a dendritic neuron then fits in registers."""
+_SCAN_ROWS, _SCAN_LANES = 4, 32
+"""One value per thread: even a dendritic neuron then fits in registers."""
+_AHEAD = 8
+"""Visits whose loads are under way at once. A visit's arithmetic takes far less time than a load."""
+_RECURRENT_ROWS, _RECURRENT_WARPS = 32, 4
 _MULTIPROCESSORS = 128
 """About as many as a large card has. A recurrent layer is parallel over samples only, so it spreads them this thin."""
 _WIDEST_RECURRENT = 4
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    if all(grid):
-        # Unfused, so that a spike which the backward pass computes again falls on the same side of its threshold.
-        with torch.cuda.device_of(args[0]):
-            kernel[grid](*args, **constants, enable_fp_fusion=False)
-
-
-def _product(values: Tensor, weight: Tensor, receivers: Packing, senders: Packing) -> Tensor:
+def _product(values: Tensor, weight: Tensor, bias: Tensor | None, receivers: Packing, senders: Packing) -> Tensor:
     batch = values.shape[1]
     out, grid = (
         values.new_empty(receivers.pairs, batch),
@@ -41,8 +37,10 @@ def _product(values: Tensor, weight: Tensor, receivers: Packing, senders: Packin
         senders.starts,
         senders.neuron,
         weight.contiguous(),
+        out if bias is None else bias.contiguous(),
     )
-    launch(products.product, grid, *arrays, senders.size, batch, ROWS=_ROWS, LANES=_LANES)
+    constants = {"HAS_BIAS": bias is not None, "ROWS": _ROWS, "LANES": _LANES, "num_warps": 8}
+    launching.launch(products.product, grid, *arrays, senders.size, batch, **constants)
     return out
 
 
@@ -62,7 +60,9 @@ def _weight_gradient(grad: Tensor, values: Tensor, receivers: Packing, senders: 
         senders.starts,
         senders.neuron,
     )
-    launch(products.weight_gradient, grid, *arrays, senders.size, grad.shape[1], DELAY=delay, ROWS=_ROWS, LANES=_ROWS)
+    launching.launch(
+        products.weight_gradient, grid, *arrays, senders.size, grad.shape[1], DELAY=delay, ROWS=_ROWS, LANES=_ROWS
+    )
     return total
 
 
@@ -70,18 +70,23 @@ class BlockProduct(torch.autograd.Function):
     """[sender pairs, B] to [receiver pairs, B]."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor, receivers: Packing, senders: Packing) -> Tensor:
+    def forward(
+        ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None, receivers: Packing, senders: Packing
+    ) -> Tensor:
         ctx.save_for_backward(values, weight)
         ctx.sides = receivers, senders
-        return _product(values, weight, receivers, senders)
+        return _product(values, weight, bias, receivers, senders)
 
     @staticmethod
     @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (values, weight), (receivers, senders) = ctx.saved_tensors, ctx.sides
-        grad_values = _product(grad, weight.T, senders, receivers) if ctx.needs_input_grad[0] else None
+        grad_values = _product(grad, weight.T, None, senders, receivers) if ctx.needs_input_grad[0] else None
         grad_weight = _weight_gradient(grad, values, receivers, senders) if ctx.needs_input_grad[1] else None
-        return grad_values, grad_weight, None, None
+        grad_bias = None
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad.new_zeros(receivers.size).index_add_(0, receivers.neuron, grad.sum(1))
+        return grad_values, grad_weight, grad_bias, None, None
 
 
 @dataclass(frozen=True)
@@ -95,25 +100,23 @@ class CellKernels:
     constants: Tensor
 
     def lanes(self, batch: int) -> int:
-        return min(next_power_of_2(cdiv(batch, _MULTIPROCESSORS)), _WIDEST_RECURRENT) if self.cell.feedback else _LANES
+        spread = min(next_power_of_2(cdiv(batch, _MULTIPROCESSORS)), _WIDEST_RECURRENT)
+        return spread if self.cell.feedback else _SCAN_LANES
 
     def run(
         self, direction: str, keeps_tape: bool, params: Tensor, weights: Tensor, state: Tensor, *arrays: Tensor
     ) -> None:
         visits, batch = self.visits, state.shape[2]
         if self.cell.feedback:
-            order, rounds, rows, blocks = (
-                torch.arange(visits.size, dtype=torch.int32, device=state.device),
-                visits.steps,
-                _ROWS,
-                1,
-            )
+            order, rounds, blocks = torch.arange(visits.size, dtype=torch.int32, device=state.device), visits.steps, 1
+            shape = {"ROWS": _RECURRENT_ROWS, "AHEAD": 1, "num_warps": _RECURRENT_WARPS}
         else:
-            order, rounds, rows, blocks = visits.visits, len(visits.visits), _SCAN_ROWS, cdiv(visits.size, _SCAN_ROWS)
-        tables = visits.starts, visits.neuron, self.flags, order, self.constants
+            order, rounds, blocks = visits.visits, len(visits.visits), cdiv(visits.size, _SCAN_ROWS)
+            shape = {"ROWS": _SCAN_ROWS, "AHEAD": _AHEAD, "num_warps": max(1, _SCAN_ROWS * _SCAN_LANES // 32)}
+        arrays = visits.starts, visits.neuron, self.flags, order, self.constants, params, weights, state, *arrays
         sizes, lanes = (rounds, visits.size, visits.pairs, batch), self.lanes(batch)
         kernel, grid = getattr(self.module, direction), (blocks, cdiv(batch, lanes))
-        launch(kernel, grid, *tables, params, weights, state, *arrays, *sizes, ROWS=rows, LANES=lanes, TAPE=keeps_tape)
+        launching.launch(kernel, grid, *arrays, *sizes, **shape, LANES=lanes, TAPE=keeps_tape)
 
 
 class Scan(torch.autograd.Function):

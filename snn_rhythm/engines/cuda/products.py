@@ -53,8 +53,10 @@ def product(
     sender_starts: Pointer,
     senders: Pointer,
     weight: Pointer,
+    bias: Pointer,
     fan_in: int,
     batch: int,
+    HAS_BIAS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -66,7 +68,8 @@ def product(
         live = pairs < end_pair
         i = tl.load(receivers + pairs, live, other=0).to(tl.int64)
         first, end = tl.load(sender_starts + t), tl.load(sender_starts + t + 1)
-        total = block_product(weight, fan_in, i, live, values, senders, first, end, samples, batch, False, ROWS, LANES)
+        total = tl.load(bias + i, live, other=0.0)[:, None] if HAS_BIAS else 0.0
+        total += block_product(weight, fan_in, i, live, values, senders, first, end, samples, batch, False, ROWS, LANES)
         present = live[:, None] & (samples < batch)[None, :]
         tl.store(out + pairs.to(tl.int64)[:, None] * batch + samples[None, :], total, present)
 
