@@ -170,8 +170,7 @@ class Kernel:
                 tapes.append(memory.empty(self.tiles * _rows(taped, *time), self.lanes))
                 frame[launcher.listing.places["tape", key]] = tapes[-1].data_ptr()
             if key in self._noise:
-                dropped = self._noise[key] * is_noisy  # type: ignore[index]
-                torch.ge(tapes[-1].uniform_(), dropped, out=tapes[-1]).div_(1 - dropped or 1)
+                _draw_dropout(tapes[-1].numpy(), self._noise[key] * is_noisy)  # type: ignore[index]
         launcher.run(frame, time[0])
         del alive
         return results, tapes
@@ -249,3 +248,11 @@ class _Circuit(torch.autograd.Function):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             found = ctx.kernel.backward(saved[:count], saved[count:], grads, ctx.time, ctx.needs_input_grad[3:])
         return None, None, None, *found
+
+
+def _draw_dropout(factors: np.ndarray, probability: float) -> None:
+    """In place, from a seed that PyTorch draws. Its own generator would take longer than the whole kernel."""
+    generator = np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))
+    draws = generator.random_raw(factors.size // 2).view(np.uint32).reshape(factors.shape)
+    scale = np.float32(1 / (1 - probability) if probability < 1 else 0)
+    np.multiply(draws >= int(probability * (2**32 - 1)), scale, out=factors)

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from triton import cdiv
 
 from snn_rhythm.engines.circuit import Cell, Circuit, Convolution, Input, Node, Noise, Product, Tap, outputs_of, size_of
 from snn_rhythm.engines.cuda import source
-from snn_rhythm.engines.cuda.functions import BlockProduct, CellKernels, Scan
+from snn_rhythm.engines.cuda.functions import LANES, BlockProduct, CellKernels, Scan
 from snn_rhythm.engines.cuda.packing import Packing
 from snn_rhythm.engines.cuda.replay import Replays
 from snn_rhythm.engines.graph import Env, Value
@@ -22,8 +23,8 @@ from snn_rhythm.engines.schedule import Window
 HAS_DELAYS = False
 NEEDS_EXACT_WINDOWS = True
 
-_NARROW = 128
-"""Beside a side this narrow, a product costs less than unpacking its other side would."""
+_CUBLAS_COST, _MOVE_COST = 0.15, 10
+"""Of a weight in cuBLAS, and of packing or unpacking a neuron, relative to a weight in the block product on an H100."""
 
 
 def takes_routes(branches: int) -> bool:
@@ -31,8 +32,14 @@ def takes_routes(branches: int) -> bool:
 
 
 def prefers_pytorch(node: Product | Convolution, senders: float, receivers: float, batch: int) -> bool:
-    """cuDNN takes every convolution, and cuBLAS every wide product of which more than a sixteenth is needed."""
-    return isinstance(node, Convolution) or (senders * receivers > 1 / 16 and min(node.weight.shape) > _NARROW)
+    """cuDNN takes every convolution, and cuBLAS every wide product of which much is needed."""
+    if isinstance(node, Convolution):
+        return True
+    outputs, inputs = node.weight.shape
+    padding = cdiv(batch, LANES) * LANES / batch
+    return senders * receivers * padding * outputs * inputs > _CUBLAS_COST * outputs * inputs + _MOVE_COST * (
+        outputs + inputs
+    )
 
 
 class Kernel:

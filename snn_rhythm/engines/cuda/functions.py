@@ -12,12 +12,11 @@ from snn_rhythm.engines.circuit import Cell
 from snn_rhythm.engines.cuda import launching, products
 from snn_rhythm.engines.cuda.packing import Packing
 
-_ROWS, _LANES = 32, 64
+_ROWS, LANES = 32, 64
 _SCAN_ROWS, _SCAN_LANES = 4, 32
 """One value per thread: even a dendritic neuron then fits in registers."""
 _AHEAD = 8
 """Visits whose loads are under way at once. A visit's arithmetic takes far less time than a load."""
-_RECURRENT_ROWS, _RECURRENT_WARPS = 32, 4
 _MULTIPROCESSORS = 128
 """About as many as a large card has. A recurrent layer is parallel over samples only, so it spreads them this thin."""
 _WIDEST_RECURRENT = 4
@@ -27,7 +26,7 @@ def _product(values: Tensor, weight: Tensor, bias: Tensor | None, receivers: Pac
     batch = values.shape[1]
     out, grid = (
         values.new_empty(receivers.pairs, batch),
-        (receivers.steps, cdiv(receivers.widest, _ROWS), cdiv(batch, _LANES)),
+        (receivers.steps, cdiv(receivers.widest, _ROWS), cdiv(batch, LANES)),
     )
     arrays = (
         out,
@@ -39,7 +38,7 @@ def _product(values: Tensor, weight: Tensor, bias: Tensor | None, receivers: Pac
         weight.contiguous(),
         out if bias is None else bias.contiguous(),
     )
-    constants = {"HAS_BIAS": bias is not None, "ROWS": _ROWS, "LANES": _LANES, "num_warps": 8}
+    constants = {"HAS_BIAS": bias is not None, "ROWS": _ROWS, "LANES": LANES, "num_warps": 8}
     launching.launch(products.product, grid, *arrays, senders.size, batch, **constants)
     return out
 
@@ -109,10 +108,10 @@ class CellKernels:
         visits, batch = self.visits, state.shape[2]
         if self.cell.feedback:
             order, rounds, blocks = torch.arange(visits.size, dtype=torch.int32, device=state.device), visits.steps, 1
-            shape = {"ROWS": _RECURRENT_ROWS, "AHEAD": 1, "num_warps": _RECURRENT_WARPS}
+            shape = {"ROWS": _ROWS, "AHEAD": 1}
         else:
             order, rounds, blocks = visits.visits, len(visits.visits), cdiv(visits.size, _SCAN_ROWS)
-            shape = {"ROWS": _SCAN_ROWS, "AHEAD": _AHEAD, "num_warps": max(1, _SCAN_ROWS * _SCAN_LANES // 32)}
+            shape = {"ROWS": _SCAN_ROWS, "AHEAD": _AHEAD}
         arrays = visits.starts, visits.neuron, self.flags, order, self.constants, params, weights, state, *arrays
         sizes, lanes = (rounds, visits.size, visits.pairs, batch), self.lanes(batch)
         kernel, grid = getattr(self.module, direction), (blocks, cdiv(batch, lanes))

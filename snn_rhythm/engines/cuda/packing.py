@@ -44,6 +44,16 @@ class Packing:
         table[turns, neurons] = order
         return self.on_device(table)
 
+    @functools.cached_property
+    def places(self) -> Tensor:
+        """int32 [steps, size]: the pair of each step and neuron, or -1."""
+        return self.on_device(self._places(self.size, -1))
+
+    def _places(self, columns: int, absent: int) -> np.ndarray:
+        table = np.full((self.steps, columns), absent, dtype=np.int32)
+        table[self._step, self._neuron] = np.arange(self.pairs)
+        return table
+
     def pack(self, dense: Tensor) -> Tensor:
         """From [T, B, size], or from [1, B, size] for the same at every step."""
         return _Move.apply(dense, self, True)
@@ -57,8 +67,7 @@ class Packing:
         if source is self and index is None:
             return values
         if (source, index) not in self._rows:
-            rows = np.full((self.steps, source.size + 1), source.pairs)  # The last column serves the -1s.
-            rows[source._step, source._neuron] = np.arange(source.pairs)
+            rows = source._places(source.size + 1, source.pairs)  # The last column serves the -1s.
             self._rows[source, index] = self.on_device(
                 rows[self._step, self._neuron if index is None else index.sources[self._neuron]]
             )
@@ -74,11 +83,10 @@ class _Move(torch.autograd.Function):
         if packs:
             dense, values = given.contiguous(), given.new_empty(packing.pairs, batch)
         else:
-            blank = given.new_empty if packing.pairs == packing.steps * packing.size else given.new_zeros
-            dense, values = blank(packing.steps, batch, packing.size), given.contiguous()
-        grid = triton.cdiv(packing.pairs, _TILE), triton.cdiv(batch, _TILE)
-        sizes = packing.pairs, packing.size, batch * packing.size * (len(dense) > 1), batch
-        launching.launch(move, grid, dense, values, packing.step, packing.neuron, *sizes, PACKS=packs, TILE=_TILE)
+            dense, values = given.new_empty(packing.steps, batch, packing.size), given.contiguous()
+        grid = packing.steps * triton.cdiv(packing.size, _TILE), triton.cdiv(batch, _TILE)
+        sizes = batch * packing.size * (len(dense) > 1), packing.size, batch
+        launching.launch(move, grid, dense, values, packing.places, *sizes, PACKS=packs, TILE=_TILE)
         return values if packs else dense
 
     @staticmethod
@@ -90,25 +98,22 @@ class _Move(torch.autograd.Function):
 def move(
     dense: Pointer,
     values: Pointer,
-    step: Pointer,
-    neuron: Pointer,
-    pairs: int,
-    size: int,
+    places: Pointer,
     per_step: int,
+    size: int,
     batch: int,
     PACKS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The grid is (tiles of pairs, tiles of samples). Each tile is transposed, so that both sides go by rows."""
-    rows = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    samples = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)
-    live, real = rows < pairs, samples < batch
-    place = tl.load(step + rows, live, other=0).to(tl.int64) * per_step + tl.load(neuron + rows, live, other=0)
-    in_dense, in_values = (
-        dense + samples[:, None] * size + place[None, :],
-        values + rows[:, None] * batch + samples[None, :],
-    )
+    """The grid is (steps × tiles of neurons, tiles of samples). Triton transposes each tile on the chip."""
+    tiles = tl.cdiv(size, TILE)
+    t = (tl.program_id(0) // tiles).to(tl.int64)
+    n, samples = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    pair = tl.load(places + t * size + n, n < size, other=-1).to(tl.int64)
+    in_dense = dense + t * per_step + samples.to(tl.int64)[None, :] * size + n[:, None]
+    in_values, real = values + pair[:, None] * batch + samples[None, :], (samples < batch)[None, :]
+    present = (pair >= 0)[:, None] & real
     if PACKS:
-        tl.store(in_values, tl.trans(tl.load(in_dense, real[:, None] & live[None, :])), live[:, None] & real[None, :])
+        tl.store(in_values, tl.load(in_dense, (n < size)[:, None] & real), present)
     else:
-        tl.store(in_dense, tl.trans(tl.load(in_values, live[:, None] & real[None, :])), real[:, None] & live[None, :])
+        tl.store(in_dense, tl.load(in_values, present, other=0.0), (n < size)[:, None] & real)
