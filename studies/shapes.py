@@ -92,7 +92,7 @@ class Reservoir(nn.Module):
         self.lif = snn.RLeaky(0.9, linear_features=100)
 
     def forward(self, x: Tensor) -> Tensor:
-        level, (spk, mem), spikes = torch.zeros(len(x), 1), self.lif.init_rleaky(), []
+        level, (spk, mem), spikes = x.new_zeros(len(x), 1), self.lif.init_rleaky(), []
         for t in range(x.shape[1]):
             level = level + self.fc1(x[:, t, :]) / 100
             spk, mem = self.lif(self.fc2(level), spk, mem)

@@ -27,10 +27,13 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
-def assert_same_run(run, other, code=None):
-    assert history(run) == history(other)
-    torch.testing.assert_close(last_weights(run), last_weights(other), rtol=0, atol=0)
-    torch.testing.assert_close(*(recipes.load(each, code=code).state_dict() for each in (run, other)), rtol=0, atol=0)
+def assert_same_run(run, other, code=None, device="cpu"):
+    def record(each):
+        scores = [{key: float(value) for key, value in row.items()} for row in history(each)]
+        return scores, last_weights(each), recipes.load(each, code=code).state_dict()
+
+    tolerance = 0 if device == "cpu" else 1e-3  # On CUDA, atomics add in no fixed order.
+    torch.testing.assert_close(record(run), record(other), rtol=tolerance, atol=tolerance)
 
 
 def stop_in_epoch(patch, epoch):

@@ -20,7 +20,9 @@ VARIANTS = {"model": ("family", "ffsnn"), "rhythm": ("rule", "sample")}
 """The sections whose schema depends on one of their settings: that setting, and its default."""
 _IMPLIED_BY_FORMAT_1: dict[str, Settings] = {
     "dvs-gesture": {"logarithmic": False, "augment": False},
+    "gsc": {"stretch": 0.0, "band_shift": 0},
     "ndns": {"validation_clips": None},
+    "ptb": {"tied": False},
     "shd": {"shift": 0, "stretch": 0.0, "by_speaker": False},
 }
 """Data settings that format 1 lacks, as its runs behaved. Today's defaults and presets would set them otherwise."""

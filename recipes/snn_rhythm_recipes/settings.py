@@ -37,7 +37,7 @@ def resolve(task: str, overrides: Mapping[str, Any], file: Path | None = None) -
     if any(variant(recorded, section) != variant(chosen, section) for section in VARIANTS):
         recorded = applicable(recorded, chosen)
 
-    config = checked(_merged([preset, recorded, user, chosen]))
+    config = checked(_merged([preset, _no_layer_tables(recorded), recorded, user, chosen]))
     asked = leaves(user)
     if version == FORMAT:
         usual = leaves(checked(_merged([preset, user, chosen])).model_dump(mode="json"))
@@ -61,6 +61,12 @@ def _lineage(presets: Settings, name: str) -> list[Settings]:
         names.append(current)
         current = (presets[current] or {}).get("extends", None if current == first else first)
     return [presets[each] or {} for each in reversed(names)]
+
+
+def _no_layer_tables(settings: Settings) -> Settings:
+    """Clears each table by layer that `settings` have. A stored one is whole, and a preset's must not add to it."""
+    sections = {key: value for key, value in settings.items() if isinstance(value, dict)}
+    return {key: None if str(key).startswith("layer_") else _no_layer_tables(value) for key, value in sections.items()}
 
 
 def _nested(settings: Mapping[Any, Any]) -> Settings:

@@ -3,6 +3,7 @@ import sys
 import platformdirs
 import pytest
 import synthetic
+import torch
 
 from snn_rhythm_recipes.__main__ import main
 from snn_rhythm_recipes.families import FAMILIES
@@ -15,6 +16,14 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
     monkeypatch.setattr(TASKS, "registered", {})
     monkeypatch.setattr(FAMILIES, "registered", dict(FAMILIES.registered))
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(request, monkeypatch):
+    """Unless a test takes the `device`. Only there does a run repeat bit for bit."""
+    if "device" not in request.fixturenames:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture

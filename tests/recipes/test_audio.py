@@ -164,3 +164,21 @@ def test_dnsmos_prefers_the_clean_recording(shared):
     good, bad = measures.dnsmos(clean), measures.dnsmos(clean + torch.randn_like(clean) / 20)
     assert good.keys() == {"dnsmos_ovr", "dnsmos_sig", "dnsmos_bak"}
     assert good["dnsmos_bak"] > bad["dnsmos_bak"] + 1
+
+
+def test_warping_moves_each_order_of_the_features_alike():
+    step, column = np.meshgrid(np.arange(5), np.arange(120), indexing="ij")
+    clips = np.stack([1000 * step + column] * 2, axis=1)
+    still, moved = gsc.warped(clips, np.array([1.0, 2.0]), np.array([0, 1])).transpose(1, 0, 2)
+    assert np.array_equal(still, clips[:, 0])
+    assert moved[:, 0].tolist() == [0, 0, 2000, 4000, 4000]
+    assert moved[0, [0, 1, 2, 39, 40, 41, 42, 119]].tolist() == [0, 0, 1, 38, 40, 40, 41, 118]
+
+
+@pytest.mark.parametrize("option", [{"data.stretch": 0.5}, {"data.band_shift": 5}])
+def test_only_training_keywords_are_warped(dataset, option):
+    plain = {"data.stretch": 0, "data.band_shift": 0}
+    first, second = (gsc.SpeechCommands(resolve("gsc", each)).load(dataset("gsc")) for each in (plain, plain | option))
+    for name in first:
+        batches = (splits[name].batch(np.arange(3), np.random.default_rng(0))[0] for splits in (first, second))
+        assert torch.equal(*batches) == (name != "train")

@@ -6,6 +6,11 @@ from snn_rhythm.engines.plan import planner
 from snn_rhythm_recipes import check
 
 
+@pytest.fixture
+def on_the_cpu():
+    """The check is for every device."""
+
+
 def test_every_engine_agrees_here(cli):
     printed = cli("check")
     assert f"torch {torch.__version__.partition('+')[0]}" in printed

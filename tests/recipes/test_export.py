@@ -42,7 +42,7 @@ def test_the_manuals_example_labels_real_clips_as_predict_does(cli, shared):
     for archive in (shared / "data/gsc").glob("*.tar.xz"):
         subprocess.run(["tar", "-xf", archive], check=True)
     data = Path("speech_commands_v0.02")
-    cli("train", "gsc", "--data", data, "--epochs", 3, "model.widths=[32]", "--out", "run")
+    cli("train", "gsc", "--data", data, "--epochs", 3, "model.widths=[32,32]", "--out", "run")
     cli("export", "run", "keywords.onnx")
     clips = [str(data / name) for name in (data / "testing_list.txt").read_text().split()[::20]]
     example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/export.md").read_text(), re.S)[1]

@@ -163,6 +163,7 @@ def test_every_setting_of_a_network_changes_it_or_is_refused(task):
 
     for family, rule in zip(task_class(task).families, itertools.cycle(["sample", "ramp", "pulse"])):
         base = {"model.family": family, "rhythm.rule": rule, "rhythm.period": [20, 41]}
+        base |= {"rhythm.layer_periods": None} if task == "gsc" else {}  # Its preset's cover both layers.
         usual, network = built(base)
         for key, value in CHANGES.items():
             try:
@@ -227,3 +228,30 @@ def test_the_list_has_the_ten_tasks(cli):
         "store-recall",
         "ndns",
     }
+
+
+DATA_OF_FORMAT_1 = {
+    "dvs-gesture": "steps frames duration_ms pool convolutional validation test",
+    "ecg": "unlabelled output",
+    "gsc": "compression shift_ms",
+    "ndns": "seconds clean noise mixtures si_snr_weight dnsmos",
+    "psmnist": "shifted",
+    "ptb": "steps embedding dropout",
+    "shd": "steps",
+    "smnist": "shifted",
+    "store-recall": "command_probability sequences",
+    "voxceleb1": "",
+}
+
+
+@pytest.mark.parametrize(("task", "known"), DATA_OF_FORMAT_1.items())
+def test_a_config_of_format_1_gets_none_of_the_later_data_settings(task, known):
+    Path("config.yaml").write_text(f"format: 1\ntask: {task}\npreset: tuned\n")
+    data = resolve(task, {}, Path("config.yaml")).data
+    assert not {key: value for key, value in data.items() if value and key not in known.split()}
+
+
+def test_a_stored_config_can_be_overridden_and_keeps_its_own_table_of_layers():
+    Path("config.yaml").write_text("format: 1\ntask: shd\nrhythm: {layer_periods: {2: [3, 4]}}\n")
+    config = resolve("shd", {"data.shift": 5}, Path("config.yaml"))
+    assert (config.data["shift"], config.rhythm.layer_periods) == (5, {2: (3, 4)})

@@ -41,8 +41,8 @@ PAPER_TASKS = sorted(set(task_names()) - {"folder"})
 
 
 @pytest.mark.parametrize("task", task_names())
-def test_every_task_trains_resumes_and_evaluates(task, cli, dataset, monkeypatch):
-    command = ["train", task, "--epochs", 3, *SMALL, *TASK_OPTIONS.get(task, [])]
+def test_every_task_trains_resumes_and_evaluates(task, device, cli, dataset, monkeypatch):
+    command = ["train", task, "--epochs", 3, "--device", device, *SMALL, *TASK_OPTIONS.get(task, [])]
     command += ["--data", dataset(task)] * (task != "store-recall")
     cli(*command, "--out", "whole")
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
@@ -50,7 +50,7 @@ def test_every_task_trains_resumes_and_evaluates(task, cli, dataset, monkeypatch
         cli(*command, "--out", "broken")
     assert len(history("broken")) == 1
     cli("resume", "broken")
-    assert_same_run("whole", "broken")
+    assert_same_run("whole", "broken", device=device)
 
     saved, evaluated = result("broken"), json.loads(cli("evaluate", "broken"))
     assert (saved["format"], saved["task"], saved["epochs"]) == (2, task, 3)
@@ -86,7 +86,7 @@ def test_the_control_differs_only_in_the_gate(task):
         torch.manual_seed(0)
         models.append(task_class(task)(resolve(task, {"control": control, "model.outputs": 5})).build_model())
     duties = [[part.mean_duty for part in model.modules() if isinstance(part, sr.Rhythm)] for model in models]
-    assert max(duties[0][task == "shd" :]) < 0.95  # SHD's first layer is always on.
+    assert max(duties[0][task in ("shd", "gsc", "ptb") :]) < 0.95  # Their first layers are always on.
     assert set(duties[1]) == {1}
     torch.testing.assert_close(*(sr.ungate(model).state_dict() for model in models), rtol=0, atol=0)
 
@@ -113,6 +113,11 @@ def test_the_paper_presets_have_the_authors_duties(task, settings, duty):
 def test_psmnist_has_the_authors_parameter_counts(family, count, preset):
     model = task_class("psmnist")(resolve("psmnist", {"preset": preset, "model.family": family})).build_model()
     assert sum(weight.numel() for weight in model.parameters()) == count
+
+
+def test_the_best_psmnist_preset_has_at_most_160k_parameters():
+    model = task_class("psmnist")(resolve("psmnist", {"preset": "best"})).build_model()
+    assert 150_000 < sum(weight.numel() for weight in model.parameters()) <= 160_000
 
 
 def test_the_gesture_network_starts_as_the_authors_does():
@@ -156,11 +161,19 @@ def test_gestures_get_convolutions_by_default_and_a_run_of_format_1_stays_dense(
         assert torch.equal(*draws) == stored
 
 
-def test_an_shd_config_of_format_1_keeps_its_samples_and_its_split():
-    Path("config.yaml").write_text("format: 1\ntask: shd\npreset: tuned\ndata: {steps: 1000}\n")
-    stored = {"steps": 1000, "shift": 0, "stretch": 0.0, "by_speaker": False}
-    assert resolve("shd", {}, Path("config.yaml")).data == stored
-    assert resolve("shd", {"data.shift": 5}, Path("config.yaml")).data == stored | {"shift": 5}
+def test_a_tied_language_model_decodes_with_its_embedding():
+    settings = {
+        "model.outputs": 7,
+        "model.widths": [6],
+        "model.batch_norm": False,
+        "data.embedding": 5,
+        "engine": "reference",
+    }
+    model = task_class("ptb")(resolve("ptb", settings)).build_model()
+    words = torch.arange(7).view(7, 1)
+    assert model[-1].weight is model[0].weight
+    torch.testing.assert_close(model[0](words), 10 * model[-1].weight[words])
+    assert sum(weight.numel() for weight in model.parameters()) == 7 * 5 + 5 * 6 + 6 + (6 + 1) * 5 + 7
 
 
 def test_the_shd_readout_starts_as_the_authors_does():
@@ -223,14 +236,14 @@ def test_two_processes_share_each_batch_and_train_as_one_does(cli, ecg):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)])
-def test_mixed_precision_is_used_and_resumes(cli, ecg, monkeypatch, precision, dtype):
+def test_mixed_precision_is_used_and_resumes(device, cli, ecg, monkeypatch, precision, dtype):
     seen, loss = set(), Ecg.loss
 
     def witnessed(task, model, batch):
         seen.add((batch[0].dtype, (batch[0] @ batch[0].mT).dtype))
         return loss(task, model, batch)
 
-    command = [*ecg, "--epochs", 2, "engine=reference"]
+    command = [*ecg, "--epochs", 2, "--device", device, "engine=reference"]
     cli(*command, "--out", "plain")
     monkeypatch.setattr(Ecg, "loss", witnessed)
     cli(*command, "--out", "mixed", f"precision={precision}")
@@ -242,7 +255,7 @@ def test_mixed_precision_is_used_and_resumes(cli, ecg, monkeypatch, precision, d
         stop_in_epoch(patch, 1)
         cli(*command, "--out", "broken", f"precision={precision}")
     cli("resume", "broken")
-    assert_same_run("mixed", "broken")
+    assert_same_run("mixed", "broken", device=device)
 
 
 @pytest.mark.skipif(multiprocessing.get_start_method() != "fork", reason="the workers must inherit a patch")
@@ -337,8 +350,12 @@ def test_the_benchmark_writes_its_results(cli, monkeypatch):
     assert Path("bench/bench.png").exists()
 
 
-def test_useful_operations_by_hand():
+def test_on_a_gpu_the_benchmark_takes_the_fused_peer_wherever_it_has_the_network():
+    assert cases.Case().contenders("cuda") == ["plain loop", "SpikingJelly multi-step", "snn_rhythm"]
+    assert cases.Case("RLeaky").contenders("cuda") == cases.Case().contenders("cpu") == ["plain loop", "snn_rhythm"]
 
+
+def test_useful_operations_by_hand():
     assert measure.useful_operations(cases.Case(duty=1.0, widths=(2, 3, 5), steps=7, batch=11)) == 2 * 77 * (
         2 * 6 + 3 * 15
     )

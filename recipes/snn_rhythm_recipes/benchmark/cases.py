@@ -12,7 +12,8 @@ PLAIN = "plain loop"
 AS_A_LOOP, OWN_LOOP, ONNX = "snn_rhythm, as a loop", "gated, not compiled", "snn_rhythm in ONNX"
 GATED = (OURS, AS_A_LOOP, OWN_LOOP, ONNX)
 TORCH_COMPILE, JAX = "torch.compile", "JAX scan"
-PEERS = ("Norse", "Norse compiled", "SpikingJelly", "SpikingJelly multi-step", JAX)
+FUSED_PEER = "SpikingJelly multi-step"
+PEERS = ("Norse", "Norse compiled", "SpikingJelly", FUSED_PEER, JAX)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ class Case:
         if self.duty is not None and not rhythm.is_always_on:
             rhythm.on.copy_((rhythm.period * self.duty).round().long())
         return rhythm
+
+    def contenders(self, device: str) -> list[str]:
+        """On a GPU, the peer with fused kernels is the one to beat, wherever it has the network."""
+        has_peer = device == "cuda" and self.neuron == "Leaky" and not (self.model or self.is_stream)
+        return [*dict.fromkeys([*self.rivals, *[FUSED_PEER] * has_peer, OURS])]
 
     def seen_by(self, contender: str) -> "Case":
         """All that the contender's time depends on."""

@@ -32,7 +32,7 @@ def run_benchmark(suites: list[str], out: Path, wanted_device: str, steps: int |
     for suite in SUITES if "all" in suites else suites:
         for case in SUITES[suite]:
             case = replace(case, steps=steps or case.steps, batch=batch or case.batch)
-            results = {name: _measured(case.seen_by(name), name, device) for name in (*case.rivals, OURS)}
+            results = {name: _measured(case.seen_by(name), name, device) for name in case.contenders(device)}
             rows.append({"suite": suite, "label": _label(case), "case": asdict(case), "results": results})
             if case.neuron == "Leaky" and not (case.model or case.is_stream) and "seconds" in results[OURS]:
                 rate = useful_operations(case) / results[OURS]["seconds"]
@@ -52,6 +52,8 @@ def _measured(case: Case, contender: str, device: str) -> dict[str, Any]:
             pool.join()
             return result
         except multiprocessing.TimeoutError:
+            if contender == OURS:
+                raise RecipeError(f"{OURS} did not finish {_label(case)} in {_PATIENCE} s") from None
             return {"skipped": f"it did not finish in {_PATIENCE} s"}
         except ModuleNotFoundError as error:
             return {"skipped": f"{error.name} is not installed"}

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import librosa
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 from torch import nn
 
 from snn_rhythm_recipes import models
-from snn_rhythm_recipes.config import Section
+from snn_rhythm_recipes.config import Fraction, Section
 from snn_rhythm_recipes.data.audio import AUDIO_FILES, RATE, mel_options, mel_power, peak_normalised, read_audio
 from snn_rhythm_recipes.data.digests import file_digest, refuse_copied_folders
 from snn_rhythm_recipes.data.files import MissingDataError, entries, fetch, find, lines, subfolders, unwrapped
@@ -22,6 +22,7 @@ from snn_rhythm_recipes.task import Task
 CLASSES = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go", "silence", "unknown")
 _SILENCE, _UNKNOWN = 10, 11
 _COMPARED_CLIPS = 20
+_BANDS = 40
 _MEL = mel_options("hann", 480, 4000)
 _ARCHIVE = "https://storage.googleapis.com/download.tensorflow.org/data/speech_commands_v0.02.tar.gz"
 _ARCHIVE_MD5 = "6b74f3901214cb2c2934e98196829835"
@@ -43,6 +44,10 @@ class SpeechCommands(Task):
         """log(1 + M / max M), as in the authors' code, or the logarithm over a range of 60 dB."""
         shift_ms: NonNegativeFloat = 0
         """Training clips are moved in time by up to this much."""
+        stretch: Fraction = 0.0
+        """Their features are made slower or faster by up to this share."""
+        band_shift: Annotated[int, Field(ge=0, lt=_BANDS)] = 0
+        """And moved by up to this many mel bands, as another voice would move them."""
 
     def download(self, folder: Path) -> None:
         fetch(_ARCHIVE, _ARCHIVE_MD5, folder, unpack=True)
@@ -100,6 +105,16 @@ def features(audio: np.ndarray, compression: str) -> np.ndarray:
     return np.ascontiguousarray((stacked / (stacked.std(axis=2, keepdims=True) + 1e-4)).transpose(2, 0, 1), np.float32)
 
 
+def warped(clips: np.ndarray, speeds: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+    """Features [T, B, 120], played at `speeds` [B] about their middle and raised by `shifts` [B]. Edges repeat."""
+    steps, batch = clips.shape[:2]
+    middle = (steps - 1) / 2
+    times = np.rint((np.arange(steps)[:, None] - middle) * speeds + middle).clip(0, steps - 1).astype(int)
+    bands = (np.arange(_BANDS) - shifts[:, None]).clip(0, _BANDS - 1)
+    orders = clips[times, np.arange(batch)].reshape(steps, batch, -1, _BANDS)
+    return np.take_along_axis(orders, bands[None, :, None], axis=-1).reshape(clips.shape)
+
+
 class _Clip(NamedTuple):
     path: Path
     label: int
@@ -124,6 +139,7 @@ class _Clips(Split):
     def __init__(self, clips: list[_Clip], options: SpeechCommands.Options, training: bool) -> None:
         self.clips, self.compression = clips, options.compression
         self.shift = round(options.shift_ms * RATE / 1000) if training else 0
+        self.stretch, self.band_shift = options.stretch * training, options.band_shift * training
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -146,6 +162,7 @@ class _Clips(Split):
             np.roll(read_audio(clip.path, RATE, clip.position), rng.integers(-self.shift, self.shift + 1))
             for clip in clips
         ]
-        return torch.from_numpy(features(np.stack(audio), self.compression)), torch.tensor(
-            [clip.label for clip in clips]
-        )
+        speeds = 1 + self.stretch * rng.uniform(-1, 1, len(clips))
+        shifts = rng.integers(-self.band_shift, self.band_shift + 1, len(clips))
+        x = warped(features(np.stack(audio), self.compression), speeds, shifts)
+        return torch.from_numpy(x), torch.tensor([clip.label for clip in clips])

@@ -15,9 +15,16 @@ paper:
 
 tuned:
   extends: paper
-  epochs: 30
-  batch_size: 64
-  data: {compression: log, shift_ms: 100}
-  model: {family: ffsnn, dropout: 0.1}
-  rhythm: {rule: sample, period: [2, 10], duty: [0.3, 0.7], phase: 1.0}
-  optim: {optimizer: adamw, lr: 0.005, schedule: one-cycle, clip_norm: 1.0}
+  epochs: 80
+  batch_size: 32
+  data: {compression: log, shift_ms: 100, stretch: 0.2, band_shift: 2}
+  model:
+    family: ffsnn
+    widths: [128, 128, 128]
+    batch_norm: true
+    dropout: 0.1
+    surrogate: {shape: triangular, width: 2.0}
+    leaky: {beta: 0.7}
+  # One on-step in each period. The first layer is always on, and later ones are slower.
+  rhythm: {rule: sample, period: [1, 8], layer_periods: {0: [1, 1], 1: [1, 2]}, duty: 0.1, phase: 1.0}
+  optim: {optimizer: adamw, lr: 0.01, weight_decay: 0.1, label_smoothing: 0.1, schedule: one-cycle, clip_norm: 1.0}

@@ -41,3 +41,14 @@ tuned:
       epochs: 60
       model: {surrogate: {width: 0.8}}
       optim: {lr: 0.02, clip_norm: 1.0}
+
+best:
+  extends: tuned
+  epochs: 160
+  data: {shifted: 0.7}
+  model:
+    widths: [256, 256, 192, 192]
+    surrogate: {width: 2.4, height: 0.7}
+    leaky: {beta: 0.8, reset: subtract}
+  rhythm: {period: [20, 100], duty: 0.05}
+  optim: {lr: 0.02, weight_decay: 0.01, clip_norm: 1.0}

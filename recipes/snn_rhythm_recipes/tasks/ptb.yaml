@@ -13,7 +13,10 @@ paper:
 
 tuned:
   extends: paper
-  epochs: 10
-  data: {steps: 70}
-  rhythm: {rule: sample, period: [2, 10], duty: [0.7, 1.0], phase: 1.0}
-  optim: {optimizer: adamw, lr: 0.003, clip_norm: 1, schedule: one-cycle}
+  epochs: 16
+  batch_size: 64
+  data: {steps: 70, embedding: 400, tied: true, dropout: 0.3}
+  model: {widths: [1000, 1000], batch_norm: true, surrogate: {shape: triangular, width: 2.0}}
+  # The first layer is always on, and the second has one on-step in each period.
+  rhythm: {rule: sample, period: [1, 4], layer_periods: {0: [1, 1]}, duty: 0.1, phase: 1.0}
+  optim: {optimizer: adamw, lr: 0.006, weight_decay: 0.3, clip_norm: 1, schedule: one-cycle}

@@ -25,6 +25,8 @@ NEEDS_EXACT_WINDOWS = True
 
 _CUBLAS_COST, _MOVE_COST = 0.15, 10
 """Of a weight in cuBLAS, and of packing or unpacking a neuron, relative to a weight in the block product on an H100."""
+_SPLITTING = 2.5e6
+"""And the host's time for making two circuits of one, for each step of a typical sequence."""
 
 
 def takes_routes(branches: int) -> bool:
@@ -36,10 +38,8 @@ def prefers_pytorch(node: Product | Convolution, senders: float, receivers: floa
     if isinstance(node, Convolution):
         return True
     outputs, inputs = node.weight.shape
-    padding = cdiv(batch, LANES) * LANES / batch
-    return senders * receivers * padding * outputs * inputs > _CUBLAS_COST * outputs * inputs + _MOVE_COST * (
-        outputs + inputs
-    )
+    ours = senders * receivers * outputs * inputs * cdiv(batch, LANES) * LANES
+    return ours > batch * (_CUBLAS_COST * outputs * inputs + _MOVE_COST * (outputs + inputs)) + _SPLITTING
 
 
 class Kernel:
