@@ -138,13 +138,14 @@ class Gated(nn.Module):
     def on_ungate(self) -> None:
         """Undoes `on_gate`."""
 
-    def phase_at(self, t: int | Tensor, features: tuple[int, ...]) -> Phase:
-        """The gate at step `t`, for a layer of shape `features`."""
-        rhythm = private.children_of(self)["rhythm"]
+    def phase_at(self, t: int | Tensor, state: State) -> Phase:
+        """The gate at step `t`, for the shape and the device of `state`."""
+        rhythm, features = private.children_of(self)["rhythm"], features_of(state)
+        device = next(iter(state.values())).device
         if private.is_transforming():
             private.admit_thin_subclasses()
-            return phase_of(rhythm, t, rhythm.fit(features), self.reset_on_wake)
-        return self.phases.at(rhythm, int(t), features, self.reset_on_wake)
+            return phase_of(rhythm, t, rhythm.fit(features), self.reset_on_wake, device)
+        return self.phases.at(rhythm, int(t), features, self.reset_on_wake, device)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -1,10 +1,12 @@
 """Putting a rhythm on a neuron, taking it off, and watching its steps."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import torch
 from torch import nn
 
 from snn_rhythm.adapter import Gated, gated_class
@@ -32,13 +34,17 @@ def gate(neuron: Module, rhythm: Rhythm, *, reset_on_wake: bool = True) -> Modul
         raise TypeError(f"rhythm must be a snn_rhythm.Rhythm, got {rhythm!r}")
     check_gateable(neuron)
     adapter = adapter_for(neuron)
-    tensor = next(neuron.parameters(), next(neuron.buffers(), None))
     gated: Any = neuron
     gated.__class__ = gated_class(gated.__class__, cast(type, adapter.mixin))
     gated.adapter, gated.reset_on_wake, gated.phases = adapter, reset_on_wake, PhaseTable()
-    gated.rhythm = rhythm if tensor is None else rhythm.to(tensor.device)
+    gated.rhythm = rhythm.to(device_of(neuron))
     gated.on_gate()
     return neuron
+
+
+def device_of(module: nn.Module) -> torch.device | None:
+    """That of its first parameter or buffer."""
+    return next((tensor.device for tensor in itertools.chain(module.parameters(), module.buffers())), None)
 
 
 def check_gateable(neuron: nn.Module) -> None:

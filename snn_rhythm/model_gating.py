@@ -11,7 +11,7 @@ from torch import nn
 from snn_rhythm.adapter import Gated, bare_class_of
 from snn_rhythm.choice import Choice, choose
 from snn_rhythm.errors import UnsupportedNeuronError
-from snn_rhythm.gating import Module, check_gateable, gate, layer_seed
+from snn_rhythm.gating import Module, check_gateable, device_of, gate, layer_seed
 from snn_rhythm.registry import adapter_for, named_neurons
 from snn_rhythm.rhythm import Rhythm
 from snn_rhythm.survey import Layer, survey_by_example, survey_by_order
@@ -84,7 +84,8 @@ def gate_model(
             planned[name] = _rhythm_for(layer, own, options, name in open_outputs), wake
     _warn_of_waste({name: rhythm for name, (rhythm, _) in planned.items()}, found)
     for name, (rhythm, wake) in planned.items():
-        gate(neurons[name], rhythm, reset_on_wake=wake)
+        # With the model, where the neuron has no tensor to go by.
+        gate(neurons[name], rhythm.to(device_of(model)), reset_on_wake=wake)
     return model
 
 

@@ -27,10 +27,15 @@ class Phase(NamedTuple):
         return reset if self.may_reset is None else torch.where(self.may_reset, reset, 0)
 
 
-def phase_of(rhythm: Rhythm, t: int | Tensor, shape: tuple[int, ...], reset_on_wake: bool) -> Phase:
-    """At step `t`, with the waves in `shape`. Steps [T, 1, ...] take a `shape` that starts with T."""
-    may_reset = None if reset_on_wake else (rhythm.at(t - 1) | (t == 0)).view(shape)
-    return Phase(rhythm.at(t).view(shape), may_reset)
+def phase_of(
+    rhythm: Rhythm, t: int | Tensor, shape: tuple[int, ...], reset_on_wake: bool, device: torch.device
+) -> Phase:
+    """At step `t`, with the waves in `shape`. Steps [T, 1, ...] take a `shape` that starts with T.
+
+    The rhythm may be on another `device`: a neuron with no tensor of its own cannot tell `gate` where it runs.
+    """
+    may_reset = None if reset_on_wake else (rhythm.at(t - 1) | (t == 0)).view(shape).to(device)
+    return Phase(rhythm.at(t).view(shape).to(device), may_reset)
 
 
 class PhaseTable:
@@ -39,18 +44,18 @@ class PhaseTable:
     def __init__(self) -> None:
         self._kept: tuple[Any, Any, dict[int, Phase]] = (None, None, {})
 
-    def at(self, rhythm: Rhythm, t: int, features: tuple[int, ...], reset_on_wake: bool) -> Phase:
+    def at(self, rhythm: Rhythm, t: int, features: tuple[int, ...], reset_on_wake: bool, device: torch.device) -> Phase:
         """For a layer of shape `features`."""
         kept, _, phases = self._kept
-        if t in phases and kept == (rhythm.version(), features, reset_on_wake):
+        if t in phases and kept == (rhythm.version(), features, reset_on_wake, device):
             return phases[t]
         shape = rhythm.fit(features)
-        key = rhythm.version(), features, reset_on_wake
+        key = rhythm.version(), features, reset_on_wake, device
         if kept != key or len(phases) >= min(_MOST_STEPS_KEPT, _MOST_ENTRIES_KEPT // rhythm.period.numel()):
             phases = {}
         with torch.inference_mode(False):
             steps = torch.arange(t, t + _BLOCK, device=rhythm.period.device).view(-1, *[1] * rhythm.period.ndim)
-            on, may_reset = phase_of(rhythm, steps, (_BLOCK, *shape), reset_on_wake)[:2]
+            on, may_reset = phase_of(rhythm, steps, (_BLOCK, *shape), reset_on_wake, device)[:2]
             is_open = rhythm.is_always_on
             rows = zip(on, [None] * _BLOCK if may_reset is None else may_reset, strict=True)
             phases.update({step: Phase(*row, is_open) for step, row in enumerate(rows, t)})

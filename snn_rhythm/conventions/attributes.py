@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_rhythm import clock, private
-from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of, features_of
+from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of
 from snn_rhythm.conventions.functions import without_step
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
 from snn_rhythm.errors import UnsupportedNeuronError
@@ -72,7 +72,7 @@ class AttributeGate(Gated):
                 if private.is_exporting():
                     clock.require_traceable(clock.step_of(self._offered(args, kwargs)))
             now = clock.now(step, t)
-            phase = self.phase_at(now, features_of(old))
+            phase = self.phase_at(now, old)
             result, output, new = adapter.run_bare(self, input_, old, phase, args, kwargs)
             form = adapter.form_of(self, result, output, new)
             output, state = gated_step(self, input_, old, now, phase, output, new)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from snn_rhythm import clock, private
-from snn_rhythm.adapter import Gated, Role, State, features_of
+from snn_rhythm.adapter import Gated, Role, State
 from snn_rhythm.step import clocked, gated_step
 
 
@@ -15,7 +15,7 @@ def step_with_gate(neuron: Gated, x: Tensor, state: State) -> tuple[Tensor, Stat
         if private.is_exporting():
             clock.require_traceable(step)
         now = clock.now(step, None)
-        phase = neuron.phase_at(now, features_of(state))
+        phase = neuron.phase_at(now, state)
         output, new = gated_step(neuron, x, state, now, phase, *adapter.step(neuron, x, state, phase))
         spikes = [name for name in new if adapter.role(neuron, name) is Role.SPIKE]
         return output, clocked(new, spikes, clock.after(now), [x, output, *state.values()])

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from snn_rhythm import clock, private
-from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of, features_of
+from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
 from snn_rhythm.phase import Phase
 from snn_rhythm.step import clocked, gated_step
@@ -35,7 +35,7 @@ class TupleGate(Gated):
             old = flatten(state)
             now = clock.now(clock.step_of(old.values()), t)
             output, new_tuple = adapter.checked_step(self, x, state)
-            phase = self.phase_at(now, features_of({"output": output}))
+            phase = self.phase_at(now, {"output": output})
             output, new = gated_step(self, x, old, now, phase, output, flatten(new_tuple))
             spikes = [name for name in new if adapter.role(self, name) is Role.SPIKE]
             new = clocked(new, spikes, clock.after(now), [x, output, *old.values()])

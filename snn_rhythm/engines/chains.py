@@ -69,13 +69,15 @@ def run_by_plans(
     explanation: Explanation | None = None,
 ) -> tuple[Any, States]:
     """The same, fused where possible. If `is_strict`, a neuron that cannot be fused raises."""
+    is_brief = chunk.keeps_state and x.shape[0] < _BRIEF
+    if is_brief and not (x.is_cpu or is_strict):  # Sending the chunk's schedule to the card would take longer.
+        return run_by_reference(stages_of(), x, chunk)
     first = 0
     states: States = {}
     while True:
         found = None
         if isinstance(x, Tensor) and private.is_ordinary(x):
             steps = x.shape[0]
-            is_brief = chunk.keeps_state and steps < _BRIEF
             form = x.shape[1:], x.dtype, x.device, x.requires_grad
             shapes = first, form, chunk.lengths is None, chunk.keeps_state, is_brief
             make = functools.partial(_plan, net, stages_of, first, x, chunk, is_brief)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snn_rhythm import clock
-from snn_rhythm.adapter import Adapter, Gated, State, features_of
+from snn_rhythm.adapter import Adapter, Gated, State
 from snn_rhythm.step import gated_step
 
 
@@ -36,7 +36,7 @@ def advance(neuron: Any, adapter: Adapter, x: Tensor, old: State, t: int | Tenso
     """Step `t` of a gated or bare neuron, as a pure function."""
     if not isinstance(neuron, Gated):
         return adapter.step(neuron, x, old, None)
-    phase = neuron.phase_at(t, features_of(old))
+    phase = neuron.phase_at(t, old)
     return gated_step(neuron, x, old, t, phase, *adapter.step(neuron, x, old, phase))
 
 

@@ -11,7 +11,7 @@ import pytest
 import snntorch as snn
 import synthetic
 import torch
-from catalogue import ALL
+from catalogue import ALL, N
 from pretend import DEVICE
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -66,6 +66,21 @@ def test_the_gate_sizes_itself_on_the_device(name):
     torch.testing.assert_close(copy.deepcopy(net).to(DEVICE)(x.to(DEVICE)).cpu(), net(x))
 
 
+@pytest.mark.parametrize("name", ["Leaky", "LIFCell", "LICell"])
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_a_model_is_gated_after_it_has_moved(name, whole_model):
+    def gated(device):
+        torch.manual_seed(0)
+        net = sr.Sequential(nn.Linear(3, N), ALL[name].make(), nn.Linear(N, 2), engine="reference").to(device)
+        if whole_model:
+            assert {tensor.device for tensor in sr.gate_model(net, **RHYTHM).buffers()} == {net[0].weight.device}
+        else:
+            sr.gate(net[1], sr.Rhythm(**RHYTHM), reset_on_wake=False)
+        return net(9 * X.to(device)).cpu()
+
+    torch.testing.assert_close(gated(DEVICE), gated("cpu"))
+
+
 def test_gate_model_and_a_stream():
     net = sr.Sequential(nn.Linear(3, 4), snn.Leaky(0.9), nn.Linear(4, 2), engine="reference")
     moved = sr.gate_model(copy.deepcopy(net).to(DEVICE), X.to(DEVICE), duty=0.5)
@@ -74,6 +89,14 @@ def test_gate_model_and_a_stream():
     torch.testing.assert_close(y.cpu(), sr.gate_model(net, X, duty=0.5)(X))
     net.load_state_dict(moved.state_dict()), moved.load_state_dict(net.state_dict())
     assert {tensor.device for tensor in moved.buffers()} == {DEVICE}
+
+
+@pytest.mark.parametrize(("steps", "is_launched"), [(7, False), (8, True)])
+def test_auto_streams_brief_chunks_by_the_plain_loop(unverified, monkeypatch, steps, is_launched):
+    launched = []
+    monkeypatch.setattr(launching, "launch", lambda *args, **_: launched.append(args))
+    chain().to(DEVICE).stream(torch.rand(steps, 2, 3).to(DEVICE))
+    assert bool(launched) == is_launched
 
 
 def test_auto_takes_the_verified_kernels_and_never_waits():

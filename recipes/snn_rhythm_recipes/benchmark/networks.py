@@ -39,7 +39,7 @@ def build(case: Case, contender: str) -> Any:
         net = _SpikingJelly(chain, multi_step=contender != "SpikingJelly")
         return sr.compile(net, "fused") if contender == OURS else net
     if contender in GATED and contender not in (AS_A_LOOP, OWN_LOOP):
-        return sr.Sequential(*chain, *[] if case.is_stream else [sr.Pool("mean")], engine="fused")
+        return sr.Sequential(*chain) if case.is_stream else sr.Sequential(*chain, sr.Pool("mean"), engine="fused")
     loop = _Loop(layers, readout, compiled=contender == "Norse compiled")
     return sr.compile(loop, "fused") if contender == AS_A_LOOP else loop
 

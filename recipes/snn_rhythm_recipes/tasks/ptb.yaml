@@ -19,4 +19,4 @@ tuned:
   model: {widths: [1000, 1000], batch_norm: true, surrogate: {shape: triangular, width: 2.0}}
   # The first layer is always on, and the second has one on-step in each period.
   rhythm: {rule: sample, period: [1, 4], layer_periods: {0: [1, 1]}, duty: 0.1, phase: 1.0}
-  optim: {optimizer: adamw, lr: 0.006, weight_decay: 0.3, clip_norm: 1, schedule: one-cycle}
+  optim: {optimizer: adamw, lr: 0.012, weight_decay: 0.3, clip_norm: 1, schedule: one-cycle}
