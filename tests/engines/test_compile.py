@@ -607,3 +607,17 @@ def test_generated_convolutions(form, per_channel, training):
         torch.testing.assert_close(
             sr.Sequential(*pair.model.net, engine="fused")(x), pair.plain(x), rtol=1e-4, atol=1e-4
         )
+
+
+def test_a_starting_state_that_is_also_returned_is_the_callers_own():
+    lif = sr.gate(snn.Leaky(0.9), sr.Rhythm(**RHYTHM))
+
+    def loop(x):
+        start = mem = torch.zeros(3, INPUTS)
+        for step in x:
+            _, mem = lif(step, mem)
+        return start, mem
+
+    fast, x = sr.compile(loop, "fused"), inputs()
+    fast(x)[0].add_(5)
+    torch.testing.assert_close(fast(x), loop(x))

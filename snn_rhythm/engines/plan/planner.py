@@ -29,6 +29,7 @@ from snn_rhythm.engines.graph import (
 )
 from snn_rhythm.engines.lowering.step import Tracer
 from snn_rhythm.engines.masks import Stretch
+from snn_rhythm.engines.plan.constants import with_constants
 from snn_rhythm.engines.plan.fragments import Fragment, lower_call, lower_pooling_over_time
 from snn_rhythm.engines.plan.neuron_fragments import carries_own_state, lower_neuron
 from snn_rhythm.engines.plan.readouts import with_readouts_after_pooling
@@ -58,7 +59,7 @@ class Verdict:
 def plan_stages(graph: Graph, tracer: Tracer, is_brief: bool) -> tuple[list[Stage], list[Verdict]]:
     """What to run, in order; and what became of each call. A call that `is_brief` has only a few steps."""
     planner = _Planner(graph._replace(calls=with_readouts_after_pooling(graph)), tracer, is_brief)
-    return planner.stages(), planner.verdicts()
+    return with_constants(planner.stages()), planner.verdicts()
 
 
 class _Planner:
