@@ -163,7 +163,7 @@ def test_every_setting_of_a_network_changes_it_or_is_refused(task):
 
     for family, rule in zip(task_class(task).families, itertools.cycle(["sample", "ramp", "pulse"])):
         base = {"model.family": family, "rhythm.rule": rule, "rhythm.period": [20, 41]}
-        base |= {"rhythm.layer_periods": None} if task == "gsc" else {}  # Its preset's cover both layers.
+        base |= {"rhythm.layer_periods": None} if task in ("gsc", "shd") else {}  # Their presets' cover both layers.
         usual, network = built(base)
         for key, value in CHANGES.items():
             try:

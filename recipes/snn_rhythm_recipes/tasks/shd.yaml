@@ -16,14 +16,15 @@ tuned:
   extends: paper
   epochs: 30
   batch_size: 64
-  data: {steps: 100, shift: 50, stretch: 0.2, by_speaker: true}
+  data: {steps: 100, shift: 40, stretch: 0.2, by_speaker: true}
   model:
     family: ffsnn
     widths: [128, 256, 256]
     pooling: mean
+    batch_norm: true
     dropout: 0.1
     surrogate: {shape: triangular, width: 2.0}
     leaky: {beta: 0.8}
-  # The first layer is always on.
-  rhythm: {rule: sample, period: [4, 12], layer_periods: {0: [1, 1]}, duty: [0.1, 0.5], phase: 1.0}
-  optim: {optimizer: adamw, lr: 0.01, schedule: one-cycle, clip_norm: 1.0}
+  # One on-step in each period. The first layer is always on, and later ones are slower.
+  rhythm: {rule: sample, period: [1, 8], layer_periods: {0: [1, 1], 1: [1, 2]}, duty: 0.1, phase: 1.0}
+  optim: {optimizer: adamw, lr: 0.01, weight_decay: 0.1, label_smoothing: 0.1, schedule: one-cycle, clip_norm: 1.0}
