@@ -22,8 +22,8 @@ from snn_rhythm_recipes.task import Task
 CLASSES = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go", "silence", "unknown")
 _SILENCE, _UNKNOWN = 10, 11
 _COMPARED_CLIPS = 20
-_BANDS = 40
 _MEL = mel_options("hann", 480, 4000)
+_BANDS = _MEL["n_mels"]
 _ARCHIVE = "https://storage.googleapis.com/download.tensorflow.org/data/speech_commands_v0.02.tar.gz"
 _ARCHIVE_MD5 = "6b74f3901214cb2c2934e98196829835"
 # Each split cuts its silence from its own part of the noise files.

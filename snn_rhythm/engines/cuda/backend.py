@@ -1,6 +1,5 @@
 """`snn_rhythm.engines.backend.Backend` for CUDA: a circuit runs node by node, each over the whole sequence."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import cast
@@ -59,6 +58,7 @@ class Kernel:
     ) -> Sequence[Tensor]:
         if self not in window.prepared:
             prepared = _Prepared(self.circuit, self._sources, window)
+            # Side by side: a recording holds `prepared`, and must not keep its own weak key alive.
             window.prepared[self] = prepared, Replays(prepared.size)
         prepared, replays = cast(tuple[_Prepared, Replays], window.prepared[self])
         return replays.run(prepared.compute, [*tensors, *prepared.noise(is_noisy)])
@@ -81,9 +81,11 @@ class _Prepared:
 
     def noise(self, is_noisy: bool) -> list[Tensor]:
         """Dropout's packed factors. They are drawn beforehand, so that `compute` can be repeated."""
-        shapes = {node: (self.packings[node].pairs, self.circuit.batch) for node in self.noises}
-        ones = functools.partial(torch.ones, dtype=torch.float32, device=self.device)
-        return [F.dropout(ones(shape), node.probability * is_noisy) for node, shape in shapes.items()]
+        factors = []
+        for node in self.noises:
+            ones = torch.ones(self.packings[node].pairs, self.circuit.batch, dtype=torch.float32, device=self.device)
+            factors.append(F.dropout(ones, node.probability * is_noisy))
+        return factors
 
     def compute(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The circuit's results, from its tensors and then the `noise`."""

@@ -50,9 +50,8 @@ def {name}(
 """
 
 _PRESENT = "present = live[:, None] & (samples < batch)[None, :]"
-_AT_PAIR, _AT_NEURON = (
-    f"at_{name} = {row}[:, None] * batch + samples[None, :]" for name, row in (("pair", "pair"), ("neuron", "n"))
-)
+_AT_PAIR = "at_pair = pair[:, None] * batch + samples[None, :]"
+_AT_NEURON = "at_neuron = n[:, None] * batch + samples[None, :]"
 
 _BOUNDS = """\
 first, end = tl.load(starts + t), tl.load(starts + t + 1)

@@ -6,6 +6,7 @@ from typing import Any
 
 from snn_rhythm.engines.graph import Call, Env, Value, inputs_of
 from snn_rhythm.engines.plan.segment import Segment
+from snn_rhythm.engines.plan.unfused import Folded, Stepwise
 
 _FILLED = frozenset(["blank", "_constant", "zeros", "ones", "full", "zeros_like", "full_like", "new_zeros", "new_full"])
 _MOST_ENTRIES = 1 << 18
@@ -54,4 +55,6 @@ def _is_among(stage: Any, calls: set[Call]) -> bool:
 def _read_openly(stage: Any) -> list[Value]:
     if isinstance(stage, Segment):
         return []
-    return inputs_of([stage] if isinstance(stage, Call) else getattr(stage, "calls", None) or [stage.call])
+    if isinstance(stage, Stepwise):
+        return inputs_of(stage.calls)
+    return (stage.call if isinstance(stage, Folded) else stage).inputs
