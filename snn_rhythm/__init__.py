@@ -2,17 +2,17 @@
 
 from snn_rhythm import neurons, surrogates
 from snn_rhythm.adapter import Adapter, Gated, Role
-from snn_rhythm.compiling import compile
-from snn_rhythm.engines.memory import release_memory
+from snn_rhythm.compiler.backends.memory import release_memory
+from snn_rhythm.conventions.gated_step import Observation
 from snn_rhythm.errors import NotFusableError, UnsupportedNeuronError
-from snn_rhythm.gating import gate, observe, reset, ungate
-from snn_rhythm.layers import FoldTime, Pool, StateOf
-from snn_rhythm.model_gating import gate_model, summary
-from snn_rhythm.registry import register, register_adapter
-from snn_rhythm.rhythm import Rhythm
-from snn_rhythm.sequential import Sequential, StreamState
-from snn_rhythm.step import Observation
-from snn_rhythm.stepping import Step
+from snn_rhythm.frontends.compiling import compile
+from snn_rhythm.frontends.export.step_module import Step
+from snn_rhythm.frontends.sequential import Sequential, StreamState
+from snn_rhythm.gating.gates import gate, observe, reset, ungate
+from snn_rhythm.gating.registry import register, register_adapter
+from snn_rhythm.rhythms.rhythm import Rhythm
+from snn_rhythm.selection.model_gating import gate_model, summary
+from snn_rhythm.sequence.layers import FoldTime, Pool, StateOf
 
 __all__ = [
     "Adapter",

@@ -11,10 +11,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from snn_rhythm import exact, private
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase, PhaseTable, phase_of
-from snn_rhythm.rhythm import Rhythm
+from snn_rhythm.rhythms import exact
+from snn_rhythm.rhythms.rhythm import Rhythm
+from snn_rhythm.support import private
 
 State = dict[str, Tensor]
 

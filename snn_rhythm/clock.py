@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn_rhythm import private
 from snn_rhythm.errors import UnsupportedNeuronError
-from snn_rhythm.private import ignoring_subclasses
+from snn_rhythm.support import private
+from snn_rhythm.support.private import ignoring_subclasses
 
 FIRST_STEP = torch.zeros((), dtype=torch.long, device="cpu")
 _ONE = FIRST_STEP + 1

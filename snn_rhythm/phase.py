@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snn_rhythm import private
-from snn_rhythm.rhythm import Rhythm
+from snn_rhythm.rhythms.rhythm import Rhythm
+from snn_rhythm.support import private
 
 _BLOCK = 32
 _MOST_STEPS_KEPT, _MOST_ENTRIES_KEPT = 2048, 1 << 22

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from snn_rhythm.adapter import Role, State, features_of
-from snn_rhythm.gating import gate
+from snn_rhythm.frontends.sequential import Sequential, StreamState
+from snn_rhythm.gating.gates import gate
+from snn_rhythm.gating.registry import adapter_for
 from snn_rhythm.phase import Phase
-from snn_rhythm.registry import adapter_for
-from snn_rhythm.rhythm import Rhythm
-from snn_rhythm.sequential import Sequential, StreamState
+from snn_rhythm.rhythms.rhythm import Rhythm
 
 Factory = Callable[[], nn.Module]
 

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from snn_rhythm import private
-from snn_rhythm.engines.capture import watch
-from snn_rhythm.engines.cuda import backend, launching
-from snn_rhythm.engines.plan import planner
+from snn_rhythm.compiler.backends.cuda import backend, launching
+from snn_rhythm.compiler.capture import watch
+from snn_rhythm.compiler.planning import planner
+from snn_rhythm.support import private
 
 aten = torch.ops.aten
 

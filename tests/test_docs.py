@@ -14,7 +14,7 @@ import torch
 
 from snn_rhythm_recipes.__main__ import main
 from snn_rhythm_recipes.benchmark import cases, runner
-from snn_rhythm_recipes.families import FAMILIES
+from snn_rhythm_recipes.models.families import FAMILIES
 from snn_rhythm_recipes.task import TASKS
 
 ROOT = Path(__file__).parents[1]

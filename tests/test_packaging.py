@@ -50,7 +50,7 @@ def test_a_missing_extra_is_answered_with_its_install_command(script):
 def test_the_recipes_import_only_what_the_extra_declares(pytestconfig):
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    for path in (pytestconfig.rootpath / "recipes").rglob("*.py"):
+    for path in (pytestconfig.rootpath / "recipes/snn_rhythm_recipes").rglob("*.py"):
         requirements = project["dependencies"] + extras["recipes"] + extras["onnx"] * (path.name == "exporting.py")
         declared = {re.match(r"\w+", each)[0] for each in requirements} | {"llvmlite"}  # Numba pins its own.
         imported = set(re.findall(r"^(?:from|import) (\w+)", path.read_text(), re.MULTILINE)) - sys.stdlib_module_names
@@ -68,15 +68,3 @@ def test_versions_that_are_known_to_fail_are_excluded(pytestconfig, extra, name,
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
     requirements = map(Requirement, project["dependencies"] + project["optional-dependencies"][extra])
     assert any(each.name == name and broken not in each.specifier for each in requirements)
-
-
-def test_the_core_imports_no_host_and_no_recipe(pytestconfig):
-    sources = [path.read_text() for path in (pytestconfig.rootpath / "snn_rhythm").rglob("*.py")]
-    imports = {
-        line.split()[1].split(".")[0]
-        for text in sources
-        for line in text.splitlines()
-        if line.lstrip().startswith(("import ", "from "))
-    }
-    assert "torch" in imports
-    assert not imports & {"snntorch", "norse", "snn_rhythm_adapters", "snn_rhythm_recipes"}

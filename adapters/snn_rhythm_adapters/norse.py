@@ -10,8 +10,8 @@ from snn_rhythm.adapter import Stepper, bare_class_of
 from snn_rhythm.conventions import TupleAdapter, TupleGate
 from snn_rhythm.conventions.tuples import flatten
 from snn_rhythm.errors import UnsupportedNeuronError
-from snn_rhythm.private import tree_map
-from snn_rhythm.registry import refuse, register_adapter
+from snn_rhythm.gating.registry import refuse, register_adapter
+from snn_rhythm.support.private import tree_map
 from snn_rhythm_adapters.nir import guard_nir_export
 
 guard_nir_export()

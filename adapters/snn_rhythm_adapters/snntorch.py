@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from snn_rhythm.adapter import Gated, Role, State
 from snn_rhythm.conventions import AttributeAdapter, AttributeGate
 from snn_rhythm.errors import UnsupportedNeuronError
+from snn_rhythm.gating.registry import adapter_for, refuse, register_adapter
 from snn_rhythm.neurons import Neuron
 from snn_rhythm.phase import Phase
-from snn_rhythm.private import buffers_of
-from snn_rhythm.registry import adapter_for, refuse, register_adapter
+from snn_rhythm.support.private import buffers_of
 from snn_rhythm_adapters.nir import guard_nir_export
 
 guard_nir_export()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from snn_rhythm.adapter import Adapter, Gated, Phase, Role, State, Stepper, bare_class_of
 from snn_rhythm.conventions import at_step, step_with_gate, without_step
 from snn_rhythm.errors import UnsupportedNeuronError
-from snn_rhythm.registry import refuse, register_adapter
+from snn_rhythm.gating.registry import refuse, register_adapter
 
 _NEURONS = "spikingjelly.activation_based.neuron"
 _METHODS = [f"{mode}{form}forward" for mode in ("", "single_step_", "multi_step_") for form in ("", "functional_")]

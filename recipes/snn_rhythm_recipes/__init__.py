@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from snn_rhythm_recipes.config import ModelConfig
-    from snn_rhythm_recipes.families import register_family
+    from snn_rhythm_recipes.models.families import register_family
     from snn_rhythm_recipes.task import Task, register_task
     from snn_rhythm_recipes.training.evaluation import evaluate, load
     from snn_rhythm_recipes.training.prediction import predict
@@ -16,7 +16,7 @@ __all__ = ["ModelConfig", "Task", "evaluate", "load", "predict", "register_famil
 # Imported on demand, so that the command line can answer --help without loading PyTorch.
 _MODULES = {
     "ModelConfig": "config",
-    "register_family": "families",
+    "register_family": "models.families",
     "Task": "task",
     "register_task": "task",
     "evaluate": "training.evaluation",

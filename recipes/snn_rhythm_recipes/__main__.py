@@ -11,7 +11,7 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         with naming_missing_extra():
-            from snn_rhythm_recipes.cli import app
+            from snn_rhythm_recipes.commands.cli import app
 
             app(prog_name="snn-rhythm")
     except RecipeError as error:

@@ -24,7 +24,7 @@ from torch import nn
 
 import snn_rhythm as sr
 from snn_rhythm import surrogates
-from snn_rhythm.rules import Ranges
+from snn_rhythm.rhythms.rules import Ranges
 from snn_rhythm_recipes.errors import RecipeError
 
 

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from snn_rhythm_recipes.config import AutoRule, Config, Section
 from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.errors import RecipeError, unknown
-from snn_rhythm_recipes.families import BUNDLED, FAMILIES
-from snn_rhythm_recipes.registry import Registry
+from snn_rhythm_recipes.models.families import BUNDLED, FAMILIES
+from snn_rhythm_recipes.support.registry import Registry
 
 Scores = dict[str, tuple[Tensor | float, Tensor | float]]
 """For each measure, a sum and the count by which it is to be divided."""

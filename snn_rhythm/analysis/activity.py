@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from snn_rhythm.adapter import Role
 from snn_rhythm.analysis.instrument import instrumented
+from snn_rhythm.conventions.gated_step import Observation
 from snn_rhythm.functional import routed_linear
-from snn_rhythm.step import Observation
 
 
 @dataclass(frozen=True)

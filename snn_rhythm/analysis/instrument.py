@@ -6,10 +6,10 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from snn_rhythm.adapter import Gated
-from snn_rhythm.gating import check_gateable, observe, reset
-from snn_rhythm.private import buffers_of
-from snn_rhythm.registry import named_neurons
-from snn_rhythm.step import Observation
+from snn_rhythm.conventions.gated_step import Observation
+from snn_rhythm.gating.gates import check_gateable, observe, reset
+from snn_rhythm.gating.registry import named_neurons
+from snn_rhythm.support.private import buffers_of
 
 
 def working_copy(model: nn.Module) -> nn.Module:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from snn_rhythm.adapter import Gated
-from snn_rhythm.registry import named_neurons
+from snn_rhythm.gating.registry import named_neurons
 
 LONGEST_EXACT_CYCLE = 1_000_000
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from snn_rhythm.analysis.traces import Trace
-from snn_rhythm.rhythm import Rhythm
+from snn_rhythm.rhythms.rhythm import Rhythm
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from snn_rhythm.analysis.instrument import instrumented, working_copy
-from snn_rhythm.gating import reset
-from snn_rhythm.step import Observation
+from snn_rhythm.conventions.gated_step import Observation
+from snn_rhythm.gating.gates import reset
 
 Measure = Callable[[nn.Module, Tensor], Tensor | float]
 Bounds = tuple[float, float] | None

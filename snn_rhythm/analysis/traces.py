@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_rhythm.analysis.instrument import instrumented
-from snn_rhythm.step import Observation
+from snn_rhythm.conventions.gated_step import Observation
 
 
 class Trace(NamedTuple):

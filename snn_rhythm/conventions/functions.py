@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from snn_rhythm import clock, private
+from snn_rhythm import clock
 from snn_rhythm.adapter import Gated, Role, State
-from snn_rhythm.step import clocked, gated_step
+from snn_rhythm.conventions.gated_step import clocked, gated_step
+from snn_rhythm.support import private
 
 
 def step_with_gate(neuron: Gated, x: Tensor, state: State) -> tuple[Tensor, State]:

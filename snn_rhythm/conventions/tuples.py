@@ -6,11 +6,12 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from snn_rhythm import clock, private
+from snn_rhythm import clock
 from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of
+from snn_rhythm.conventions.gated_step import clocked, gated_step
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
 from snn_rhythm.phase import Phase
-from snn_rhythm.step import clocked, gated_step
+from snn_rhythm.support import private
 
 
 class TupleGate(Gated):

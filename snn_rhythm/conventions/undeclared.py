@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from snn_rhythm import private
 from snn_rhythm.adapter import bare_class_of
 from snn_rhythm.errors import UnsupportedNeuronError
+from snn_rhythm.support import private
 
 
 @contextmanager

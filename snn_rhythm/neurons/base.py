@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from snn_rhythm.adapter import Role, State, bare_class_of
 from snn_rhythm.conventions import AttributeAdapter
+from snn_rhythm.gating.registry import load_plugins, register_adapter
 from snn_rhythm.phase import Phase
-from snn_rhythm.registry import load_plugins, register_adapter
 from snn_rhythm.surrogates import Rectangular
 
 PerNeuron = float | Tensor

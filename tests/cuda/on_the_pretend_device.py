@@ -18,9 +18,9 @@ from torch.utils._pytree import tree_map_only
 
 import snn_rhythm as sr
 from snn_rhythm import analysis
-from snn_rhythm.engines.cuda import functions, launching
-from snn_rhythm.engines.plan import planner
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm.compiler.backends.cuda import functions, launching
+from snn_rhythm.compiler.planning import planner
+from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.task import task_names
 from snn_rhythm_recipes.training.evaluation import open_task
 

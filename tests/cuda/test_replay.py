@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import snn_rhythm as sr
-from snn_rhythm.engines import memory
-from snn_rhythm.engines.cuda import replay
+from snn_rhythm.compiler.backends import memory
+from snn_rhythm.compiler.backends.cuda import replay
 
 pytestmark = [] if INTERPRETED else needs_gpu
 on_a_card = pytest.mark.skipif(INTERPRETED, reason="needs real graphs")

@@ -51,7 +51,7 @@ def distinct_launches(log):
 
 
 def test_the_kernels_are_right_and_launch_without_spills(tmp_path):
-    from snn_rhythm.engines.cuda.launching import launch
+    from snn_rhythm.compiler.backends.cuda.launching import launch
 
     log, suites = (
         tmp_path / "launches",

@@ -415,7 +415,7 @@ def test_whatever_the_call_reads_may_change(monkeypatch):
 
 
 def test_a_plan_is_made_once(monkeypatch):
-    from snn_rhythm import compiling
+    from snn_rhythm.frontends import compiling
 
     fast, made = Pair(lambda: Net(stacked())).fast, []
     fast(inputs()), fast(inputs())
@@ -548,7 +548,7 @@ def test_a_step_of_meta_learning():
 
 
 def test_weights_shared_among_positions(monkeypatch):
-    from snn_rhythm.engines.cpu import backend
+    from snn_rhythm.compiler.backends.cpu import backend
 
     monkeypatch.setattr(backend, "prefers_pytorch", lambda *_: False)
     pair, x = Pair(lambda: Net(stacked()), layers=["one", "two"]), inputs(9, 30).view(9, 3, 2, 5, INPUTS)
@@ -593,7 +593,7 @@ class Convolutional(nn.Module):
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_generated_convolutions(form, per_channel, training):
-    from snn_rhythm.engines.cpu import backend
+    from snn_rhythm.compiler.backends.cpu import backend
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "prefers_pytorch", lambda *_: False)  # At this size it would take them all.

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
 import snn_rhythm as sr
-from snn_rhythm.engines import chains
-from snn_rhythm.engines.lowering import operations
+from snn_rhythm.compiler.lowering import operations
+from snn_rhythm.compiler.runtime import chains
 
 X = 3 * torch.rand(14, 3, 4, generator=torch.Generator().manual_seed(0))
 

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from snn_rhythm.engines import kernel_cache
+from snn_rhythm.compiler.backends import kernel_cache
 
 SCRIPT = """
 import sys, snntorch as snn, torch, snn_rhythm as sr

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import snn_rhythm as sr
-from snn_rhythm.engines.lowering import lower
-from snn_rhythm.engines.lowering.operations import ELEMENTWISE, FILLED_WITH
+from snn_rhythm.compiler.lowering import lower
+from snn_rhythm.compiler.lowering.operations import ELEMENTWISE, FILLED_WITH
 
 
 def edited(edit):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import snn_rhythm as sr
-from snn_rhythm.engines.plan import planner
+from snn_rhythm.compiler.planning import planner
 from snn_rhythm.neurons import ALIF, DHLIF, AdLIF, Integrator
 from snn_rhythm.testing import check_engines_agree
 
@@ -174,7 +174,7 @@ def test_nan_behaves_as_in_the_reference(device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_computes_fused_layers_in_float32(device, monkeypatch, dtype):
     if INTERPRETED:  # The pretend device has no autocast.
-        from snn_rhythm.engines.cuda import backend
+        from snn_rhythm.compiler.backends.cuda import backend
 
         device = "cpu"
         monkeypatch.setattr(planner, "backend_for", lambda _: backend)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import snn_rhythm as sr
-from snn_rhythm.engines import memory
+from snn_rhythm.compiler.backends import memory
 
 BY_HAND = {
     "mean": lambda y: y.mean(0),

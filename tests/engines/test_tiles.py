@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import snn_rhythm as sr
-from snn_rhythm.engines.cpu import backend, simd
+from snn_rhythm.compiler.backends.cpu import backend, simd
 
 
 @sr.register(state={"total": "held"})

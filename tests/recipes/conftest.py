@@ -6,7 +6,7 @@ import synthetic
 import torch
 
 from snn_rhythm_recipes.__main__ import main
-from snn_rhythm_recipes.families import FAMILIES
+from snn_rhythm_recipes.models.families import FAMILIES
 from snn_rhythm_recipes.task import TASKS
 
 

@@ -13,7 +13,7 @@ from snn_rhythm_recipes.enhancement import measures, pairs
 from snn_rhythm_recipes.enhancement.files import denoise_file
 from snn_rhythm_recipes.enhancement.network import DELAY, HOP, Denoiser
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.tasks import gsc, voxceleb1
 
 

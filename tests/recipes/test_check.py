@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from snn_rhythm.engines.lowering import operations
-from snn_rhythm.engines.plan import planner
-from snn_rhythm_recipes import check
+from snn_rhythm.compiler.lowering import operations
+from snn_rhythm.compiler.planning import planner
+from snn_rhythm_recipes.commands import check
 
 
 @pytest.fixture

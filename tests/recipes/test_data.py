@@ -17,7 +17,7 @@ import snn_rhythm_recipes as recipes
 from snn_rhythm_recipes.data import events
 from snn_rhythm_recipes.data.splits import Streamed, loader, warn_of_copies
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.training.evaluation import open_task
 
 

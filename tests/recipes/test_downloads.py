@@ -15,7 +15,7 @@ import synthetic
 from snn_rhythm_recipes.data.files import fetch
 from snn_rhythm_recipes.data.splits import fingerprints
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.task import task_class
 from snn_rhythm_recipes.tasks import dvs_gesture, gsc, mnist, ptb, shd
 from snn_rhythm_recipes.training.evaluation import open_task

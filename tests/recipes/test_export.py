@@ -13,7 +13,7 @@ import snn_rhythm_recipes as recipes
 pytest.importorskip("onnxscript")
 import onnx
 
-from snn_rhythm_recipes import exporting
+from snn_rhythm_recipes.training import exporting
 
 SMALL = ["--epochs", 1, "batch_size=4", "limit_batches=1", "engine=reference"]
 OWN = """

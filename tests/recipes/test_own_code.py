@@ -15,7 +15,7 @@ import snn_rhythm as sr
 import snn_rhythm_recipes as recipes
 from snn_rhythm_recipes.data.splits import loader
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.task import TASKS, Supplied
 from snn_rhythm_recipes.training.evaluation import open_task
 

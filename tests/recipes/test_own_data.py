@@ -24,7 +24,7 @@ from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.own_data import layout
 from snn_rhythm_recipes.own_data.holdout import divide
 from snn_rhythm_recipes.own_data.samples import Listing, Sample
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.task import task_class
 from snn_rhythm_recipes.training.evaluation import open_task
 

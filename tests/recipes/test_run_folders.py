@@ -11,10 +11,10 @@ from scipy.io import loadmat, savemat
 
 import snn_rhythm_recipes as recipes
 from snn_rhythm_recipes.data.splits import fingerprints
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.settings.resolution import resolve
+from snn_rhythm_recipes.support.yaml_text import read_yaml
 from snn_rhythm_recipes.training.evaluation import open_task
 from snn_rhythm_recipes.training.loop import Training
-from snn_rhythm_recipes.yaml_text import read_yaml
 
 
 @pytest.fixture

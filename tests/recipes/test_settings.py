@@ -8,11 +8,11 @@ import torch
 import snn_rhythm as sr
 import snn_rhythm_recipes as recipes
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.schemas import leaves
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.settings.resolution import resolve
+from snn_rhythm_recipes.settings.schemas import leaves
+from snn_rhythm_recipes.support.yaml_text import parse_overrides
 from snn_rhythm_recipes.task import task_class, task_names
 from snn_rhythm_recipes.tasks.ecg import Ecg
-from snn_rhythm_recipes.yaml_text import parse_overrides
 
 
 @pytest.mark.parametrize(

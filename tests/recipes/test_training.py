@@ -20,12 +20,12 @@ import snn_rhythm as sr
 import snn_rhythm_recipes as recipes
 from snn_rhythm_recipes.benchmark import cases, measure, runner
 from snn_rhythm_recipes.data.splits import Arrays, loader
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.settings.resolution import resolve
+from snn_rhythm_recipes.support.yaml_text import parse_overrides
 from snn_rhythm_recipes.task import task_class, task_names
 from snn_rhythm_recipes.tasks.ecg import Ecg
 from snn_rhythm_recipes.training.evaluation import open_task
 from snn_rhythm_recipes.training.run_folder import RunFolder
-from snn_rhythm_recipes.yaml_text import parse_overrides
 
 SMALL = ["model.widths=[6]", "batch_size=4", "limit_batches=2"]
 TASK_OPTIONS = {

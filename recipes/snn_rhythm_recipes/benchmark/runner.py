@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from snn_rhythm_recipes.benchmark.cases import OURS, PLAIN, SUITES, Case
 from snn_rhythm_recipes.benchmark.measure import matrix_product_rate, measure, useful_operations
 from snn_rhythm_recipes.errors import RecipeError, unknown
-from snn_rhythm_recipes.machine import device_name, versions
+from snn_rhythm_recipes.support.machine import device_name, versions
 from snn_rhythm_recipes.training.evaluation import pick_device
 from snn_rhythm_recipes.training.run_folder import write_json
 

@@ -49,7 +49,7 @@ def _stream(model: Any, x: Tensor, contender: str) -> Work:
 
 
 def _stream_in_onnx(net: sr.Sequential, x: Tensor) -> Work:
-    from snn_rhythm_recipes.exporting import Runtime, to_onnx
+    from snn_rhythm_recipes.training.exporting import Runtime, to_onnx
 
     runtime = Runtime(to_onnx(sr.Step(net.eval()), x[0]))
     frames = x.numpy()

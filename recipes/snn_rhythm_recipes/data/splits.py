@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.digests import copies, digest_of
-from snn_rhythm_recipes.progress import progress
+from snn_rhythm_recipes.support.progress import progress
 
 Batch = tuple[Tensor, ...]
 """Inputs first, with time as the first axis."""

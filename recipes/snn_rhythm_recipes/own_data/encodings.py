@@ -16,7 +16,7 @@ from snn_rhythm_recipes.data.files import reading
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.own_data.layout import require_small
 from snn_rhythm_recipes.own_data.samples import AUDIO_ENDINGS, EVENT_ENDINGS, Source
-from snn_rhythm_recipes.progress import progress
+from snn_rhythm_recipes.support.progress import progress
 
 Kind = Literal["audio", "events", "arrays"]
 

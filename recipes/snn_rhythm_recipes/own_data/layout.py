@@ -7,7 +7,7 @@ from snn_rhythm_recipes.data.files import MissingDataError, entries, files_below
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.own_data.manifest import TABLES, is_manifest, read_manifest
 from snn_rhythm_recipes.own_data.samples import ENDINGS, Listing, Sample, split_named
-from snn_rhythm_recipes.progress import progress
+from snn_rhythm_recipes.support.progress import progress
 
 LARGEST_FILE = 1 << 30
 _NO_CLASS = "_background_noise_"

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 import snn_rhythm as sr
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.families import OwnModule
 from snn_rhythm_recipes.models import pooled
-from snn_rhythm_recipes.user_code import failure
+from snn_rhythm_recipes.models.families import OwnModule
+from snn_rhythm_recipes.settings.user_code import failure
 
 
 def construct(code: Any, settings: OwnModule, shape: tuple[int, ...], classes: int) -> nn.Module:

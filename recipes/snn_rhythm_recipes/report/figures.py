@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 import snn_rhythm as sr
 from snn_rhythm import analysis
 from snn_rhythm.analysis import plots
-from snn_rhythm.registry import named_neurons
+from snn_rhythm.gating.registry import named_neurons
 from snn_rhythm_recipes.report.sides import Side, SpreadCurves
 from snn_rhythm_recipes.report.subject import ADDED_TO_INPUT, PERCENT_PER_LEVEL
 from snn_rhythm_recipes.task import Task

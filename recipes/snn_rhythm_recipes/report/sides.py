@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.progress import progress
 from snn_rhythm_recipes.report.spread import Spread
 from snn_rhythm_recipes.report.subject import Subject
+from snn_rhythm_recipes.support.progress import progress
 from snn_rhythm_recipes.task import Task
 from snn_rhythm_recipes.training.run_folder import differences, read_json
 

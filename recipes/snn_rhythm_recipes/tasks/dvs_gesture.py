@@ -20,8 +20,8 @@ from snn_rhythm_recipes.data.digests import refuse_copied_folders
 from snn_rhythm_recipes.data.files import MissingDataError, entries, fetch, find, lines, search, subfolders, unwrapped
 from snn_rhythm_recipes.data.splits import Split, Streamed
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.families import Adaptive
-from snn_rhythm_recipes.progress import progress
+from snn_rhythm_recipes.models.families import Adaptive
+from snn_rhythm_recipes.support.progress import progress
 from snn_rhythm_recipes.task import Task
 
 _CLASSES, _POOL = 11, 4

@@ -16,16 +16,16 @@ from snn_rhythm_recipes import models
 from snn_rhythm_recipes.config import AutoRule, Config, LayerRule, Section
 from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.families import OwnModule
+from snn_rhythm_recipes.models.families import OwnModule
 from snn_rhythm_recipes.own_data import encodings
 from snn_rhythm_recipes.own_data.batches import Moments, Recordings
 from snn_rhythm_recipes.own_data.holdout import divide, settle_classes
 from snn_rhythm_recipes.own_data.layout import list_files
 from snn_rhythm_recipes.own_data.own_module import OwnClassifier, construct
 from snn_rhythm_recipes.own_data.samples import Listing, list_datasets
-from snn_rhythm_recipes.progress import progress
+from snn_rhythm_recipes.settings.user_code import failure
+from snn_rhythm_recipes.support.progress import progress
 from snn_rhythm_recipes.task import Task
-from snn_rhythm_recipes.user_code import failure
 
 _EXAMPLES = 8
 

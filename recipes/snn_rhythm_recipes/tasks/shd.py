@@ -20,7 +20,7 @@ from snn_rhythm_recipes.config import Fraction, Section
 from snn_rhythm_recipes.data.events import frames_by_duration
 from snn_rhythm_recipes.data.files import fetch, find, reading
 from snn_rhythm_recipes.data.splits import Split, Streamed, hold_out
-from snn_rhythm_recipes.families import DhSfnn
+from snn_rhythm_recipes.models.families import DhSfnn
 from snn_rhythm_recipes.task import Task
 
 _UNITS, _CLASSES = 700, 20

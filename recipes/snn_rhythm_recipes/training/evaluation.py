@@ -12,10 +12,10 @@ from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.files import MissingDataError
 from snn_rhythm_recipes.data.splits import Split, fingerprints, loader
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.seeding import seeded
+from snn_rhythm_recipes.settings.user_code import adopt
+from snn_rhythm_recipes.support.seeding import seeded
 from snn_rhythm_recipes.task import Supplied, Task, task_class
 from snn_rhythm_recipes.training.run_folder import RunFolder, load_weights
-from snn_rhythm_recipes.user_code import adopt
 
 
 def load(run: str | Path, *, code: Any = None) -> nn.Module:

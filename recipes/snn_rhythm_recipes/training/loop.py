@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from snn_rhythm.gating import layer_seed
+from snn_rhythm.gating.gates import layer_seed
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.splits import Split, batches_per_epoch, loader
 from snn_rhythm_recipes.errors import DivergedError, RecipeError
-from snn_rhythm_recipes.seeding import seed_all
+from snn_rhythm_recipes.support.seeding import seed_all
 from snn_rhythm_recipes.task import Task
 from snn_rhythm_recipes.training.evaluation import pick_device, score
 from snn_rhythm_recipes.training.optimization import build_optimizer, build_schedule

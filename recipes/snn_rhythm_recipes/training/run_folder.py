@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.files import reading
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.schemas import FORMAT, checked, leaves, upgraded
+from snn_rhythm_recipes.settings.schemas import FORMAT, checked, leaves, upgraded
+from snn_rhythm_recipes.support.yaml_text import as_yaml, read_yaml
 from snn_rhythm_recipes.task import Task
-from snn_rhythm_recipes.yaml_text import as_yaml, read_yaml
 
 # A run may be carried on with other values of these.
 _CIRCUMSTANCES = ("data_dir", "device", "engine", "workers", "model.outputs")

@@ -10,8 +10,9 @@ from typing import Any
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.splits import fingerprints, warn_of_copies
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.schemas import FORMAT, checked
-from snn_rhythm_recipes.settings import resolve
+from snn_rhythm_recipes.settings.resolution import resolve
+from snn_rhythm_recipes.settings.schemas import FORMAT, checked
+from snn_rhythm_recipes.settings.user_code import adopt, module_settings
 from snn_rhythm_recipes.task import Supplied, Task, task_class
 from snn_rhythm_recipes.training.curves import save_curves
 from snn_rhythm_recipes.training.evaluation import open_task, reopen, score, scores_of
@@ -25,7 +26,6 @@ from snn_rhythm_recipes.training.run_folder import (
     write_json,
     write_tensors,
 )
-from snn_rhythm_recipes.user_code import adopt, module_settings
 
 _NOTHING = Supplied()
 

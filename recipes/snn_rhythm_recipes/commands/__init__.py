@@ -1,0 +1,1 @@
+"""The `snn-rhythm` command."""

@@ -1,0 +1,96 @@
+"""Networks, built from a config's family and rhythm."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+import snn_rhythm as sr
+from snn_rhythm.gating.gates import layer_seed
+from snn_rhythm_recipes.config import Config, LayerRule
+from snn_rhythm_recipes.models.families import Ffsnn
+
+_CHANNELS = (8, 16)
+
+
+class Classifier(nn.Module):
+    """[T, B, ...] to logits [B, classes]. `net` gives the outputs step by step.
+
+    Args:
+        layers: Of `net`.
+        config: Gives the engine and the pooling over time.
+        skip: How many first steps the pooling leaves out.
+        order: A permutation of the steps, applied to the input.
+    """
+
+    order: Tensor | None
+
+    def __init__(self, layers: list[nn.Module], config: Config, skip: int = 0, order: Tensor | None = None) -> None:
+        super().__init__()
+        self.net = sr.Sequential(*layers, engine=config.engine)
+        self.pooling, self.skip = config.model.pooling, skip
+        self.register_buffer("order", order)
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """`lengths`, [B], are the steps of each sample before its padding."""
+        return pooled(self.net(x if self.order is None else x[self.order], lengths), self.pooling, lengths, self.skip)
+
+
+def pooled(y: Tensor, pooling: str, lengths: Tensor | None = None, skip: int = 0) -> Tensor:
+    """[T, B, classes] to [B, classes], over each sample's own steps. `skip` holds only if all are longer."""
+    if 0 < skip < (len(y) if lengths is None else lengths.min()):
+        y, lengths = y[skip:], None if lengths is None else lengths - skip
+    if pooling == "softmax-sum":
+        return sr.Pool("sum")(y.softmax(dim=-1), lengths)
+    return sr.Pool("last" if pooling == "last" else "mean")(y, lengths)
+
+
+def hidden_layers(config: Config, inputs: int, length: int | None = None) -> list[nn.Module]:
+    """Weights, gated neurons and dropout for each of `config.model.widths`."""
+    layers: list[nn.Module] = []
+    for index, width in enumerate(config.model.widths):
+        layers += hidden_layer(config, index, inputs, width, length)
+        inputs = width
+    return layers
+
+
+def hidden_layer(config: Config, index: int, inputs: int, width: int, length: int | None = None) -> list[nn.Module]:
+    """One of those layers."""
+    model = config.model
+    weights = [] if model.owns_weights else model.synapses(inputs, width)
+    dropout = [nn.Dropout(model.dropout)] if model.dropout else []
+    return [*weights, gated(config, index, model.neuron(index, inputs, width), width, length), *dropout]
+
+
+def readout(config: Config, inputs: int, outputs: int) -> list[nn.Module]:
+    """A linear map, followed in the dendritic families by a leaky integrator."""
+    return config.model.readout(inputs, outputs)
+
+
+def convolutions(config: Config, shape: tuple[int, ...]) -> tuple[list[nn.Module], int]:
+    """For frames of `shape` (C, H, W): two layers of leaky neurons, each halving the sides, and their flat size.
+
+    Their rhythms, a wave per channel, are numbered after those of `config.model.widths`.
+    """
+    model, layers, (channels, height, width) = config.model, [], shape
+    own = {"leaky": model.leaky} if isinstance(model, Ffsnn) else {}
+    leaky = Ffsnn(family="ffsnn", widths=model.widths, surrogate=model.surrogate, **own)  # type: ignore[arg-type]
+    for index, outputs in enumerate(_CHANNELS, len(model.widths)):
+        neuron = gated(config, index, leaky.neuron(index, channels, outputs), (outputs, 1, 1))
+        convolution: Any = nn.Conv2d(channels, outputs, 4, stride=2, padding=1)
+        # From PyTorch's own start, a bias that adds up at every step drowns sparse events.
+        nn.init.kaiming_uniform_(convolution.weight)
+        nn.init.zeros_(convolution.bias)
+        layers += [convolution, neuron]
+        channels, height, width = outputs, height // 2, width // 2
+    return [*layers, nn.Flatten()], channels * height * width
+
+
+def gated(config: Config, index: int, neuron: nn.Module, size: Any, length: int | None = None) -> nn.Module:
+    """`neuron` with the rhythm of layer `index`. The `auto` rule leaves it bare, to gate the whole network later."""
+    rule = config.rhythm
+    if not isinstance(rule, LayerRule):
+        return neuron
+    rhythm = (
+        sr.Rhythm.always_on() if config.control else rule.build(index, size, layer_seed(config.seed, index), length)
+    )
+    return sr.gate(neuron, rhythm, reset_on_wake=rule.reset_on_wake)

@@ -1,0 +1,1 @@
+"""Reads settings from presets, files and the command line, and checks them."""

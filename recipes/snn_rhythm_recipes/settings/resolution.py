@@ -1,0 +1,87 @@
+"""Builds a `Config` from a task's preset, a user's file and overrides, in that order."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from snn_rhythm_recipes.config import Config
+from snn_rhythm_recipes.errors import RecipeError, unknown
+from snn_rhythm_recipes.settings.schemas import FORMAT, VARIANTS, applicable, checked, leaves, upgraded, variant
+from snn_rhythm_recipes.support.yaml_text import Settings, read_yaml
+from snn_rhythm_recipes.task import task_class
+
+DEFAULT_PRESET = "tuned"
+
+
+def resolve(task: str, overrides: Mapping[str, Any], file: Path | None = None) -> Config:
+    """The full, checked config. Keys of `overrides` may be dotted, as in `optim.lr`."""
+    cls, written, typed = task_class(task), _nested(read_yaml(file) if file else {}), _nested(overrides)
+    # A run's own config.yaml lists every setting, so only its changes to the preset count as asked for.
+    version = written.pop("format", None)
+    recorded, written = ({}, written) if version is None else (upgraded(written, version, file), {})
+    user = _merged([written, typed])
+    choices = _merged([recorded, user])
+    if choices.get("task", task) != task:
+        raise RecipeError(f"the settings are for the task {choices['task']!r}, not {task!r}")
+
+    presets = read_yaml(cls.presets_file(task))
+    name = str(choices.get("preset", DEFAULT_PRESET if DEFAULT_PRESET in presets else next(iter(presets))))
+    lineage = _lineage(presets, name)
+    choices = _merged([*lineage, choices])
+    chosen = {"task": task, "preset": name, "model": {"family": variant(choices, "model")}}
+    cls.check_family(task, variant(chosen, "model"))
+    layers = [part for each in lineage for part in (each, each.get("families", {}).get(variant(chosen, "model"), {}))]
+    preset = {key: value for key, value in _merged(layers).items() if key not in ("families", "extends")}
+    chosen["rhythm"] = {"rule": variant(_merged([preset, recorded, user]), "rhythm")}
+    preset = _merged([applicable(preset, chosen), chosen])
+    if any(variant(recorded, section) != variant(chosen, section) for section in VARIANTS):
+        recorded = applicable(recorded, chosen)
+
+    config = checked(_merged([preset, _no_layer_tables(recorded), recorded, user, chosen]))
+    asked = leaves(user)
+    if version == FORMAT:
+        usual = leaves(checked(_merged([preset, user, chosen])).model_dump(mode="json"))
+        asked |= {key: value for key, value in leaves(recorded).items() if usual.get(key) != value}
+    config._given = frozenset(key for key, value in asked.items() if value is not None)
+    cls.check_settings(config)
+    if config.data_dir is not None:
+        config.data_dir = config.data_dir.expanduser().resolve()
+    return config
+
+
+def _lineage(presets: Settings, name: str) -> list[Settings]:
+    """The preset `name`, after those that it extends."""
+    first, names = next(iter(presets)), []
+    current: Any = name
+    while current is not None:
+        if current not in list(presets):
+            raise RecipeError(unknown("preset", str(current), list(presets)))
+        if current in names:
+            raise RecipeError(f"the preset {current!r} extends itself")
+        names.append(current)
+        current = (presets[current] or {}).get("extends", None if current == first else first)
+    return [presets[each] or {} for each in reversed(names)]
+
+
+def _no_layer_tables(settings: Settings) -> Settings:
+    """Clears each table by layer that `settings` have. A stored one is whole, and a preset's must not add to it."""
+    sections = {key: value for key, value in settings.items() if isinstance(value, dict)}
+    return {key: None if str(key).startswith("layer_") else _no_layer_tables(value) for key, value in sections.items()}
+
+
+def _nested(settings: Mapping[Any, Any]) -> Settings:
+    layers = []
+    for key, value in settings.items():
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
+        layers.append(value)
+    return _merged(layers)
+
+
+def _merged(layers: Iterable[Settings]) -> Settings:
+    result: Settings = {}
+    for layer in layers:
+        for key, value in layer.items():
+            earlier = result.get(key)
+            result[key] = _merged([earlier, value]) if isinstance(earlier, dict) and isinstance(value, dict) else value
+    return result

@@ -1,0 +1,1 @@
+"""Generates and launches the kernels of each kind of device."""

@@ -1,0 +1,258 @@
+"""The `Backend` for the CPU: gives a circuit's listings their tensors, and runs them."""
+
+import array
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn_rhythm.compiler.backends import memory
+from snn_rhythm.compiler.backends.cpu import records, source, threads
+from snn_rhythm.compiler.backends.cpu.listing import Listing, Taped
+from snn_rhythm.compiler.backends.cpu.passes import BackwardPass, forward_listing
+from snn_rhythm.compiler.backends.cpu.simd import BLOCK, REGISTER, WIDEST
+from snn_rhythm.compiler.ir.circuit import Circuit, Convolution, Noise, Product, size_of
+from snn_rhythm.compiler.ir.graph import Value
+from snn_rhythm.compiler.ir.schedule import Window
+
+HAS_DELAYS = True
+NEEDS_EXACT_WINDOWS = False
+
+_CROSSING = 60
+"""Taking a value out of a kernel and back in costs about as much as this many multiply-adds."""
+_SPLITTING = 100_000
+"""And making two kernels of one costs about this many, for each step of a typical sequence."""
+
+
+def takes_routes(branches: int) -> bool:
+    # A routed synapse costs about as much as two masked ones.
+    return 2 < branches <= 256
+
+
+def prefers_pytorch(node: Product | Convolution, senders: float, receivers: float, batch: int) -> bool:
+    lanes, output = _lanes_for(batch), node.output if isinstance(node, Convolution) else node.outputs[0]
+    terms = size_of(output) * size_of(node.weight)
+    # The sum over lanes in the weight gradient, and listing a convolution's taps, cost the same however few they are.
+    effort = (0.6 + (2 * REGISTER if isinstance(node, Convolution) else 1.5 * REGISTER) / lanes) * max(1, lanes / batch)
+    return senders * receivers * terms * effort > terms + _CROSSING * size_of(output) + _SPLITTING / batch
+
+
+def _lanes_for(batch: int) -> int:
+    """Wide tiles spread the cost of indexing over more samples, but each thread needs a tile of its own."""
+    lanes = WIDEST
+    while lanes > BLOCK and (lanes - min(lanes // 2, REGISTER)) * torch.get_num_threads() >= batch:
+        lanes //= 2
+    return lanes
+
+
+class _Launcher:
+    """Fills in a listing's frame, and runs it."""
+
+    def __init__(self, listing: Listing, tiles: int) -> None:
+        self.listing, self.tiles = listing, tiles
+        self._everyone = np.arange(listing.widest, dtype=np.int32)
+        self._frame = [0] * (records.HEAD + len(listing.places))
+        self._frame[records.BATCH], self._frame[records.EVERYONE] = listing.circuit.batch, self._everyone.ctypes.data
+        self.by_kind: dict[str, list[tuple[Any, int]]] = {}
+        key: Any
+        for key, place in listing.places.items():
+            self.by_kind.setdefault(key[0], []).append((key[-1], place))
+        for index, place in self.by_kind.get("array", []):
+            self._frame[place] = listing.arrays[index].ctypes.data
+        self._words, self._driver = listing.words.ctypes.data, source.driver()
+
+    def strides_of(self, kind: str, key: Any) -> tuple[int, int] | None:
+        """The places of a dense array's two strides."""
+        places = self.listing.places
+        return (
+            (places["step stride", kind, key], places["sample stride", kind, key])
+            if ("step stride", kind, key) in places
+            else None
+        )
+
+    def contiguous(self, kind: str, key: Any, value: Value) -> int:
+        """Fix the strides of an array that is always contiguous. Returns the place of its address."""
+        step, sample = self.strides_of(kind, key)  # type: ignore[misc]
+        self._frame[step], self._frame[sample] = math.prod(value.shape) * value.is_sequence, size_of(value)
+        return self.listing.places[kind, key]
+
+    def frame(self, window: Window, offset: int, steps: int) -> list[int]:
+        if self not in window.prepared:
+            frame = self._frame.copy()
+            for name in ("starts", "neurons"):
+                for mask, place in self.by_kind.get(name, []):
+                    frame[place] = getattr(window.schedules[mask], name).ctypes.data
+            for timing, place in self.by_kind.get("flags", []):
+                frame[place] = window.flags[timing].ctypes.data
+            pairs = sum(window.pairs(mask, 0, window.steps) for mask in self.listing.circuit.masks.values())
+            window.prepared[self] = frame, self.tiles * self.listing.lanes * pairs / window.steps
+        frame = window.prepared[self][0].copy()  # type: ignore[index]
+        frame[records.OFFSET], frame[records.STEPS] = offset, steps
+        return frame
+
+    def run(self, frame: list[int], window: Window) -> Tensor:
+        """Returns the workers' scratch, [workers, floats]."""
+        workers = threads.workers_for(self.tiles, window.prepared[self][1] * frame[records.STEPS])  # type: ignore[index]
+        scratch = memory.empty(workers, self.listing.floats)
+        job = array.array(
+            "q", [0, workers, self.tiles, self._words, scratch.data_ptr(), self.listing.floats // 2, len(frame), *frame]
+        )
+        threads.run(self._driver, job.buffer_info()[0], workers)
+        return scratch
+
+
+def _enter(frame: list[int], tensor: Tensor, place: int, strides: tuple[int, int] | None, is_sequence: bool) -> Tensor:
+    """Put a tensor's address and strides in the frame. Returns it as the kernel reads it, which must be kept alive."""
+    if strides is None:
+        tensor = tensor.contiguous()
+    else:
+        if tensor.ndim != 2 + is_sequence:
+            tensor = tensor.flatten(1 + is_sequence)
+        steps = tensor.stride()
+        if steps[-1] != 1 and tensor.shape[-1] > 1:
+            tensor = tensor.contiguous()
+            steps = tensor.stride()
+        frame[strides[0]], frame[strides[1]] = steps[:2] if is_sequence else (0, steps[0])
+    frame[place] = tensor.data_ptr()
+    return tensor
+
+
+class Kernel:
+    """The kernel of a circuit."""
+
+    def __init__(self, circuit: Circuit) -> None:
+        self.circuit, self.lanes = circuit, _lanes_for(circuit.batch)
+        self.tiles = -(-circuit.batch // self.lanes)
+        self.forward_pass = _Launcher(forward_listing(circuit, self.lanes), self.tiles)
+        self._backward_passes: dict[tuple[bool, ...], tuple[BackwardPass, _Launcher]] = {}
+        self._noise = {node.output: node.probability for node in circuit.nodes if isinstance(node, Noise)}
+        inputs = self._bindings(self.forward_pass, "tensor", circuit.tensors)
+        self._weights = [binding[:2] for binding in inputs if binding[2] is None]
+        self._dense = [binding for binding in inputs if binding[2] is not None]
+        self._results = [self.forward_pass.contiguous("result", value, value) for value in circuit.results]
+
+    def sources(self) -> list[str]:
+        listings = [self.forward_pass.listing, *(launcher.listing for _, launcher in self._backward_passes.values())]
+        return [text for listing in listings for text in listing.sources]
+
+    def run(
+        self, tensors: Sequence[Tensor], window: Window, offset: int, steps: int, is_noisy: bool
+    ) -> Sequence[Tensor]:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return _Circuit.apply(self, (window, offset, steps), is_noisy, *tensors)
+        return self.forward(tensors, (window, offset, steps), is_noisy, keeps_tapes=False)[0]
+
+    @staticmethod
+    def _bindings(launcher: _Launcher, kind: str, values: Sequence[Value]) -> list[tuple[Any, ...]]:
+        """For those of `values` that the listing uses: the index, and the rest of the arguments of `_enter`."""
+        places = launcher.listing.places
+        used = [(index, value) for index, value in enumerate(values) if (kind, value) in places]
+        return [
+            (index, places[kind, value], launcher.strides_of(kind, value), value.is_sequence) for index, value in used
+        ]
+
+    def forward(
+        self, tensors: Sequence[Tensor], time: tuple[Window, int, int], is_noisy: bool, keeps_tapes: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The results, and the tapes in the order of the listing's."""
+        launcher, tapes = self.forward_pass, []
+        frame = launcher.frame(*time)
+        alive = [_enter(frame, tensors[index], place, strides, flag) for index, place, strides, flag in self._dense]
+        for index, place in self._weights:
+            alive.append(tensors[index].contiguous())
+            frame[place] = alive[-1].data_ptr()
+        results = [_new(frame, place, value, time[2]) for place, value in zip(self._results, self.circuit.results)]  # noqa: B905
+        for key, taped in launcher.listing.tapes.items() if keeps_tapes or self._noise else ():
+            if keeps_tapes or key in self._noise:
+                tapes.append(memory.empty(self.tiles * _rows(taped, *time), self.lanes))
+                frame[launcher.listing.places["tape", key]] = tapes[-1].data_ptr()
+            if key in self._noise:
+                _draw_dropout(tapes[-1].numpy(), self._noise[key] * is_noisy)  # type: ignore[index]
+        launcher.run(frame, time[0])
+        del alive
+        return results, tapes
+
+    def backward(
+        self,
+        tensors: Sequence[Tensor],
+        tapes: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+        time: Any,
+        needs: tuple[bool, ...],
+    ) -> list[Tensor | None]:
+        values = self.circuit.tensors
+        if needs not in self._backward_passes:
+            made = BackwardPass(
+                self.circuit, self.lanes, {value for value, need in zip(values, needs, strict=True) if need}
+            )
+            launcher = _Launcher(made.listing, self.tiles)
+            for key in made.gradients:
+                launcher.contiguous("gradient", key, key[0])
+            self._backward_passes[needs] = made, launcher
+        backward, launcher = self._backward_passes[needs]
+        frame, places = launcher.frame(*time), launcher.listing.places
+        alive = [_enter(frame, tensors[index], *rest) for index, *rest in self._bindings(launcher, "tensor", values)]
+        alive += [
+            _enter(frame, tensors[index].flatten(1).T, *rest)
+            for index, *rest in self._bindings(launcher, "transposed", values)
+        ]
+        seeds = self._bindings(launcher, "grad", self.circuit.results)
+        alive += [_enter(frame, grads[index], *rest) for index, *rest in seeds if grads[index] is not None]  # type: ignore[arg-type]
+        for key, tape in zip(self.forward_pass.listing.tapes, tapes, strict=True):
+            if ("tape", key) in places:
+                frame[places["tape", key]] = tape.data_ptr()
+        parts = [(key[0], _new(frame, places["gradient", key], key[0], time[2])) for key in backward.gradients]
+        scratch = launcher.run(frame, time[0])
+        for value, start, (entries, terms) in launcher.listing.totals:
+            total = scratch[:, start : start + entries * terms].sum(0)
+            parts.append((value, (total.view(entries, terms).sum(1) if terms > 1 else total).view(value.shape)))
+        found: dict[Value, Tensor] = {}
+        for value, part in parts:
+            found[value] = found[value] + part if value in found else part
+        return [found.get(value) if need else None for value, need in zip(values, needs, strict=True)]
+
+
+def _new(frame: list[int], place: int, value: Value, steps: int) -> Tensor:
+    tensor = memory.empty(steps, *value.shape) if value.is_sequence else memory.empty(*value.shape)
+    frame[place] = tensor.data_ptr()
+    return tensor
+
+
+def _rows(taped: Taped, window: Window, offset: int, steps: int) -> int:
+    return taped.width * (window.pairs(taped.mask, offset, steps - taped.is_late) + taped.is_late * taped.mask.size)
+
+
+class _Circuit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: "Kernel", time: Any, is_noisy: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, tapes = kernel.forward(tensors, time, is_noisy, keeps_tapes=True)
+        ctx.save_for_backward(*tensors, *tapes)
+        ctx.set_materialize_grads(False)
+        ctx.kernel, ctx.time, ctx.shapes = kernel, time, [tensor.shape for tensor in tensors]
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.shapes)
+        if all(grad is None for grad in grads):
+            return (None,) * (3 + count)
+        # The kernels check no bounds, and `.data` can be replaced without autograd noticing.
+        if any(
+            tensor.shape != shape or not tensor.is_cpu or tensor.element_size() not in (1, 4)
+            for tensor, shape in zip(saved, ctx.shapes, strict=False)
+        ):
+            raise RuntimeError("a tensor changed its shape, type or device between the forward and the backward pass")
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            found = ctx.kernel.backward(saved[:count], saved[count:], grads, ctx.time, ctx.needs_input_grad[3:])
+        return None, None, None, *found
+
+
+def _draw_dropout(factors: np.ndarray, probability: float) -> None:
+    """In place, from a seed that PyTorch draws. Its own generator would take longer than the whole kernel."""
+    generator = np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))
+    draws = generator.random_raw(factors.size // 2).view(np.uint32).reshape(factors.shape)
+    scale = np.float32(1 / (1 - probability) if probability < 1 else 0)
+    np.multiply(draws >= int(probability * (2**32 - 1)), scale, out=factors)

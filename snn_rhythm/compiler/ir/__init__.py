@@ -1,0 +1,1 @@
+"""The forms that a model takes in the compiler: a graph of calls, scalar programs, and a circuit."""

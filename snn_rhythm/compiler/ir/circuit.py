@@ -1,0 +1,281 @@
+"""What one kernel computes at each step: a graph of cells, products and convolutions, joined by wires.
+
+A wire is a `Value` that holds [B, size] at each step. Only the part of it that its mask names is ever computed: that
+which may be other than zero, and which something reads.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from snn_rhythm.compiler.ir import masks
+from snn_rhythm.compiler.ir.graph import Value
+from snn_rhythm.compiler.ir.masks import Everyone, Index, Mask
+from snn_rhythm.compiler.ir.program import IDENTITY, Program
+from snn_rhythm.compiler.ir.schedule import Timing
+
+
+def size_of(wire: Value) -> int:
+    return math.prod(wire.shape[1:])
+
+
+class Tap(NamedTuple):
+    """A wire, with its neurons rearranged by `index`."""
+
+    wire: Value
+    index: Index | None = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """A sequence from outside or, if its value is no sequence, the same at every step."""
+
+    output: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """Dropout's factor: 0 with this `probability`, else what keeps the mean at 1."""
+
+    output: Value
+    probability: float
+
+
+@dataclass(frozen=True, eq=False)
+class Select:
+    """Another name for a tap. None is left in a finished circuit."""
+
+    output: Value
+    source: Value
+    index: Index | None
+
+
+@dataclass(frozen=True, eq=False)
+class Delay:
+    """`source` at the step before."""
+
+    output: Value
+    source: Value
+    initial: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A linear map. With a `route`, which names each synapse's branch, there is an output per branch."""
+
+    outputs: tuple[Value, ...]
+    source: Value
+    weight: Value
+    bias: Value | None = None
+    route: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    output: Value
+    source: Value
+    weight: Value
+    bias: Value | None
+    groups: int
+    taps: np.ndarray
+    """int32 [output positions, kernel size]: the source's position under each tap, or -1 in the padding."""
+
+
+class Feedback(NamedTuple):
+    """For back ends without delays: a drive that is a linear map of the cell's own last spikes."""
+
+    drive: int
+    variable: int
+    output: int
+    """The spikes' places in the cell's state and among its outputs."""
+    weight: Value
+    bias: Value | None
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """Elementwise arithmetic, with or without state: neurons, but also sums, pooling windows and pooling over time."""
+
+    program: Program
+    size: int
+    drives: tuple[Tap, ...]
+    outputs: tuple[Value, ...]
+    params: tuple[Value, ...] = ()
+    """Each has one entry, or `size`."""
+    state: tuple[Value, ...] = ()
+    finals: tuple[Value | None, ...] = ()
+    """The last state, where it is wanted."""
+    timing: Timing | None = None
+    is_silent: tuple[bool, ...] = ()
+    """With a `timing`, for each output: it is zero while off."""
+    is_deaf: bool = False
+    """With a `timing`: drives that arrive while it is off have no effect."""
+    feedback: tuple[Feedback, ...] = ()
+
+
+Node = Input | Noise | Select | Delay | Product | Convolution | Cell
+
+
+def outputs_of(node: Node) -> tuple[Value, ...]:
+    return node.outputs if isinstance(node, Product | Cell) else (node.output,)
+
+
+def taps_of(node: Node) -> tuple[Tap, ...]:
+    if isinstance(node, Cell):
+        return tuple(
+            tap for drive, tap in enumerate(node.drives) if drive not in [each.drive for each in node.feedback]
+        )
+    return () if isinstance(node, Input | Noise) else (Tap(node.source),)
+
+
+def tensors_of(node: Node) -> list[Value]:
+    """What it reads from outside the circuit."""
+    match node:
+        case Input():
+            return [node.output]
+        case Delay():
+            return [node.initial]
+        case Product():
+            return [value for value in (node.weight, node.bias, node.route) if value is not None]
+        case Convolution():
+            return [value for value in (node.weight, node.bias) if value is not None]
+        case Cell():
+            weights = [value for each in node.feedback for value in (each.weight, each.bias) if value is not None]
+            return [*node.params, *node.state, *weights]
+    return []
+
+
+def copy_of(tap: Tap, output: Value) -> Cell:
+    return Cell(IDENTITY, size_of(output), (tap,), (output,))
+
+
+@dataclass(frozen=True, eq=False)
+class Circuit:
+    batch: int
+    nodes: tuple[Node, ...]
+    """In the order of one step."""
+    sequences: dict[Value, Value]
+    """Each sequence that leaves the circuit, and its wire."""
+    masks: dict[Value | Node, Mask]
+    """Of each node, and of each of its outputs. A delay has its source's, a step late."""
+    tensors: tuple[Value, ...]
+    """All that it reads."""
+    results: tuple[Value, ...]
+    """The sequences, and then the cells' last states."""
+
+    @property
+    def timings(self) -> list[Timing]:
+        return [node.timing for node in self.nodes if isinstance(node, Cell) and node.timing]
+
+
+def assemble(nodes: list[Node], sequences: list[Value], batch: int) -> Circuit:
+    """From `nodes` in the order of one step. Wires that none of them gives are inputs."""
+    nodes, wires = _wired(nodes, sequences)
+    nodes = _used(nodes, list(wires.values()))
+    finals = [final for node in nodes if isinstance(node, Cell) for final in node.finals if final is not None]
+    tensors = tuple(dict.fromkeys(value for node in nodes for value in tensors_of(node)))
+    return Circuit(batch, tuple(nodes), wires, _masks(nodes, list(wires.values())), tensors, (*wires, *finals))
+
+
+def _wired(nodes: list[Node], sequences: list[Value]) -> tuple[list[Node], dict[Value, Value]]:
+    """Without selections: cells tap wires, and whatever else reads a rearranged wire reads a copy."""
+    selections = {node.output: node for node in nodes if isinstance(node, Select)}
+    given = {wire for node in nodes for wire in outputs_of(node)}
+    inputs: dict[Value, Input] = {}
+    copies: dict[Value, Cell] = {}
+    wired: list[Node] = []
+
+    def resolved(tap: Tap) -> Tap:
+        wire, index = tap
+        while wire in selections:
+            inner = selections[wire].index
+            if inner is not None and index is not None:
+                inner = Index(np.where(index.sources < 0, -1, inner.sources[index.sources]).astype(np.int32))
+            wire, index = selections[wire].source, inner or index
+        if wire not in given:
+            inputs.setdefault(wire, Input(wire))
+        return Tap(wire, index)
+
+    def whole(wire: Value) -> Value:
+        tap = resolved(Tap(wire))
+        if tap.index is None and tap.wire.is_sequence and not isinstance(delays.get(tap.wire), Delay):
+            return tap.wire
+        if wire not in copies:
+            wired.append(copies.setdefault(wire, copy_of(tap, Value.like(wire, is_sequence=True))))
+        return copies[wire].outputs[0]
+
+    delays = {node.output: node for node in nodes if isinstance(node, Delay)}
+    for node in nodes:
+        if isinstance(node, Cell):
+            drives = tuple(resolved(tap) if tap in taps_of(node) else tap for tap in node.drives)
+            wired.append(replace(node, drives=drives))
+        elif isinstance(node, Product | Convolution):
+            wired.append(replace(node, source=node.source if node.source in delays else whole(node.source)))
+        elif isinstance(node, Noise):
+            wired.append(node)
+    late = [replace(delay, source=whole(delay.source)) for delay in delays.values()]
+    wires = {sequence: whole(sequence) for sequence in sequences}
+    return [*inputs.values(), *late, *wired], wires
+
+
+def _used(nodes: list[Node], outputs: list[Value]) -> list[Node]:
+    producers = {wire: node for node in nodes for wire in outputs_of(node)}
+    pending = [*map(producers.get, outputs), *(node for node in nodes if isinstance(node, Cell) and any(node.finals))]
+    used = set()
+    while pending:
+        if (node := pending.pop()) not in used:
+            used.add(node)
+            pending += [producers[tap.wire] for tap in taps_of(node)]  # type: ignore[arg-type]
+    return [node for node in nodes if node in used]
+
+
+def _masks(nodes: list[Node], outputs: list[Value]) -> dict[Value | Node, Mask]:
+    support = _supports(nodes)
+    readers: dict[Value, list[Mask]] = defaultdict(list)
+    for wire in (*outputs, *(node.source for node in nodes if isinstance(node, Delay | Product | Convolution))):
+        readers[wire].append(Everyone(size_of(wire)))
+    found: dict[Value | Node, Mask] = {}
+    for node in reversed(nodes):
+        wanted = [mask for wire in outputs_of(node) for mask in readers[wire]]
+        if isinstance(node, Cell):
+            mask = heard = _visits(node, support, wanted)
+            if node.timing and node.is_deaf:
+                heard = node.timing.on
+            for tap in taps_of(node):
+                readers[tap.wire].append(masks.read(heard, tap.index, size_of(tap.wire)))
+        elif isinstance(node, Input) and not node.output.is_sequence:
+            mask = Everyone(size_of(node.output))
+        else:
+            mask = masks.either(wanted)
+        found |= dict.fromkeys([node, *outputs_of(node)], mask)
+    for node in nodes:
+        if isinstance(node, Delay):
+            found[node] = found[node.output] = found[node.source]
+    return found
+
+
+def _supports(nodes: list[Node]) -> dict[Value | Node, Mask]:
+    """Where each wire may be other than zero; and where each cell may have an effect."""
+    support: dict[Value | Node, Mask] = {}
+    for node in nodes:
+        if not isinstance(node, Cell):
+            support |= {wire: Everyone(size_of(wire)) for wire in outputs_of(node)}
+            continue
+        support[node] = Everyone(node.size)
+        drives = [masks.readers(support[tap.wire], tap.index) for tap in taps_of(node)]
+        if node.timing is None and not node.feedback:
+            alone = [mask for at, mask in enumerate(drives) if node.program.rests_without({at})]
+            if alone or node.program.rests_without(set(range(len(drives)))):
+                support[node] = next((mask for mask in alone if not isinstance(mask, Everyone)), masks.either(drives))
+        for at, wire in enumerate(node.outputs):
+            support[wire] = node.timing.on if node.timing and node.is_silent[at] else support[node]
+    return support
+
+
+def _visits(cell: Cell, support: dict[Value | Node, Mask], wanted: list[Mask]) -> Mask:
+    if cell.timing is not None:
+        return cell.timing.on if cell.timing.skips_off_steps else Everyone(cell.size)
+    return support[cell] if cell.state else masks.both(support[cell], masks.either(wanted))

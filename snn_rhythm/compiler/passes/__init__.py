@@ -1,0 +1,1 @@
+"""Rewrites a recorded graph into one whose loops a kernel can take."""

@@ -1,0 +1,1 @@
+"""Keeps a model's plans, finds one that holds for a call, and runs it."""

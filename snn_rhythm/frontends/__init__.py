@@ -1,0 +1,1 @@
+"""The three ways in which users call the compiler: `compile`, `Sequential` and `Step`."""

@@ -1,0 +1,1 @@
+"""The square waves that say when each neuron is on."""

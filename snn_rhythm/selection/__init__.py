@@ -1,0 +1,1 @@
+"""Chooses the rhythms for a whole model."""
