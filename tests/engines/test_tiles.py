@@ -53,7 +53,7 @@ def test_a_small_batch_has_a_tile_for_each_thread(two_threads):
 
 AVX2_SCRIPT = """
 import snntorch as snn, torch, snn_rhythm as sr
-from snn_rhythm.engines.cpu import simd
+from snn_rhythm.compiler.backends.cpu import simd
 from snn_rhythm.testing import check_engines_agree
 assert (simd.REGISTER, simd.WIDEST) == (8, 16)
 torch.manual_seed(0)

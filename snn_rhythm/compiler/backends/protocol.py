@@ -1,6 +1,6 @@
 """What the planner asks of the kernels of one kind of device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Protocol
@@ -27,10 +27,12 @@ class Kernel(Protocol):
 
 
 class Backend(Protocol):
-    Kernel: Callable[[Circuit], Kernel]
     HAS_DELAYS: bool
     """Whether circuits may feed back in any way. Without, only a cell's own `feedback` can."""
     NEEDS_EXACT_WINDOWS: bool
+
+    def make_kernel(self, circuit: Circuit) -> Kernel:
+        """Generate and compile the code that runs `circuit`."""
 
     def takes_routes(self, branches: int) -> bool:
         """Whether a `routed_linear` is to come as one matrix and its route, or as a masked matrix per branch."""

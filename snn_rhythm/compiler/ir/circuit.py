@@ -7,7 +7,7 @@ which may be other than zero, and which something reads.
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import numpy as np
 
@@ -120,15 +120,29 @@ Node = Input | Noise | Select | Delay | Product | Convolution | Cell
 
 
 def outputs_of(node: Node) -> tuple[Value, ...]:
-    return node.outputs if isinstance(node, Product | Cell) else (node.output,)
+    match node:
+        case Product() | Cell():
+            return node.outputs
+        case Input() | Noise() | Select() | Delay() | Convolution():
+            return (node.output,)
+        case _:
+            assert_never(node)
 
 
 def taps_of(node: Node) -> tuple[Tap, ...]:
-    if isinstance(node, Cell):
-        return tuple(
-            tap for drive, tap in enumerate(node.drives) if drive not in [each.drive for each in node.feedback]
-        )
-    return () if isinstance(node, Input | Noise) else (Tap(node.source),)
+    """List the wires that `node` reads."""
+    match node:
+        case Input() | Noise():
+            return ()
+        case Select():
+            return (Tap(node.source, node.index),)
+        case Delay() | Product() | Convolution():
+            return (Tap(node.source),)
+        case Cell():
+            fed_back = {each.drive for each in node.feedback}
+            return tuple(tap for drive, tap in enumerate(node.drives) if drive not in fed_back)
+        case _:
+            assert_never(node)
 
 
 def tensors_of(node: Node) -> list[Value]:
@@ -145,7 +159,10 @@ def tensors_of(node: Node) -> list[Value]:
         case Cell():
             weights = [value for each in node.feedback for value in (each.weight, each.bias) if value is not None]
             return [*node.params, *node.state, *weights]
-    return []
+        case Noise() | Select():
+            return []
+        case _:
+            assert_never(node)
 
 
 def copy_of(tap: Tap, output: Value) -> Cell:
@@ -209,13 +226,18 @@ def _wired(nodes: list[Node], sequences: list[Value]) -> tuple[list[Node], dict[
 
     delays = {node.output: node for node in nodes if isinstance(node, Delay)}
     for node in nodes:
-        if isinstance(node, Cell):
-            drives = tuple(resolved(tap) if tap in taps_of(node) else tap for tap in node.drives)
-            wired.append(replace(node, drives=drives))
-        elif isinstance(node, Product | Convolution):
-            wired.append(replace(node, source=node.source if node.source in delays else whole(node.source)))
-        elif isinstance(node, Noise):
-            wired.append(node)
+        match node:
+            case Cell():
+                drives = tuple(resolved(tap) if tap in taps_of(node) else tap for tap in node.drives)
+                wired.append(replace(node, drives=drives))
+            case Product() | Convolution():
+                wired.append(replace(node, source=node.source if node.source in delays else whole(node.source)))
+            case Input() | Noise():
+                wired.append(node)
+            case Select() | Delay():  # The first kind is resolved away, and the second is wired below.
+                pass
+            case _:
+                assert_never(node)
     late = [replace(delay, source=whole(delay.source)) for delay in delays.values()]
     wires = {sequence: whole(sequence) for sequence in sequences}
     return [*inputs.values(), *late, *wired], wires
@@ -235,21 +257,23 @@ def _used(nodes: list[Node], outputs: list[Value]) -> list[Node]:
 def _masks(nodes: list[Node], outputs: list[Value]) -> dict[Value | Node, Mask]:
     support = _supports(nodes)
     readers: dict[Value, list[Mask]] = defaultdict(list)
-    for wire in (*outputs, *(node.source for node in nodes if isinstance(node, Delay | Product | Convolution))):
+    for wire in (*outputs, *(tap.wire for node in nodes if not isinstance(node, Cell) for tap in taps_of(node))):
         readers[wire].append(Everyone(size_of(wire)))
     found: dict[Value | Node, Mask] = {}
     for node in reversed(nodes):
         wanted = [mask for wire in outputs_of(node) for mask in readers[wire]]
-        if isinstance(node, Cell):
-            mask = heard = _visits(node, support, wanted)
-            if node.timing and node.is_deaf:
-                heard = node.timing.on
-            for tap in taps_of(node):
-                readers[tap.wire].append(masks.read(heard, tap.index, size_of(tap.wire)))
-        elif isinstance(node, Input) and not node.output.is_sequence:
-            mask = Everyone(size_of(node.output))
-        else:
-            mask = masks.either(wanted)
+        match node:
+            case Cell():
+                mask = _visits(node, support, wanted)
+                heard = node.timing.on if node.timing and node.is_deaf else mask
+                for tap in taps_of(node):
+                    readers[tap.wire].append(masks.scattered(heard, tap.index, size_of(tap.wire)))
+            case Input() if not node.output.is_sequence:
+                mask = Everyone(size_of(node.output))
+            case Input() | Noise() | Select() | Delay() | Product() | Convolution():
+                mask = masks.either(wanted)
+            case _:
+                assert_never(node)
         found |= dict.fromkeys([node, *outputs_of(node)], mask)
     for node in nodes:
         if isinstance(node, Delay):
@@ -265,7 +289,7 @@ def _supports(nodes: list[Node]) -> dict[Value | Node, Mask]:
             support |= {wire: Everyone(size_of(wire)) for wire in outputs_of(node)}
             continue
         support[node] = Everyone(node.size)
-        drives = [masks.readers(support[tap.wire], tap.index) for tap in taps_of(node)]
+        drives = [masks.gathered(support[tap.wire], tap.index) for tap in taps_of(node)]
         if node.timing is None and not node.feedback:
             alone = [mask for at, mask in enumerate(drives) if node.program.rests_without({at})]
             if alone or node.program.rests_without(set(range(len(drives)))):

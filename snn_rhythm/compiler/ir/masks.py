@@ -1,6 +1,7 @@
 """Which neurons of a layer are computed at each step, as expressions that hold for any stretch of time."""
 
 from dataclasses import dataclass
+from typing import assert_never
 
 import numpy as np
 import torch
@@ -58,8 +59,8 @@ class Both:
 
 
 @dataclass(frozen=True)
-class Readers:
-    """The neurons that read one of `mask`."""
+class Gathered:
+    """This is `mask` gathered through `index`: the neurons whose source is in `mask`."""
 
     mask: "Mask"
     index: Index
@@ -67,15 +68,15 @@ class Readers:
 
 
 @dataclass(frozen=True)
-class Read:
-    """The neurons that one of `mask` reads."""
+class Scattered:
+    """This is `mask` scattered through `index`: the sources of the neurons that are in `mask`."""
 
     mask: "Mask"
     index: Index
     size: int
 
 
-Mask = Everyone | On | Either | Both | Readers | Read
+Mask = Everyone | On | Either | Both | Gathered | Scattered
 
 
 def either(masks: list[Mask]) -> Mask:
@@ -90,17 +91,17 @@ def both(a: Mask, b: Mask) -> Mask:
     return b if isinstance(a, Everyone) else Both(frozenset([a, b]), a.size)
 
 
-def readers(mask: Mask, index: Index | None) -> Mask:
+def gathered(mask: Mask, index: Index | None) -> Mask:
     if index is None:
         return mask
     size = len(index.sources)
-    return Everyone(size) if isinstance(mask, Everyone) and index.sources.min() >= 0 else Readers(mask, index, size)
+    return Everyone(size) if isinstance(mask, Everyone) and index.sources.min() >= 0 else Gathered(mask, index, size)
 
 
-def read(mask: Mask, index: Index | None, size: int) -> Mask:
+def scattered(mask: Mask, index: Index | None, size: int) -> Mask:
     if index is None:
         return mask
-    return Everyone(size) if isinstance(mask, Everyone) else Read(mask, index, size)
+    return Everyone(size) if isinstance(mask, Everyone) else Scattered(mask, index, size)
 
 
 class Stretch:
@@ -125,9 +126,12 @@ class Stretch:
             case Either() | Both():
                 combine = np.logical_or if isinstance(mask, Either) else np.logical_and
                 return combine.reduce([self(part) for part in mask.parts])
-            case Readers():
+            case Gathered():
                 return self(mask.mask).take(mask.index.sources, axis=1) & (mask.index.sources >= 0)
-        table = np.zeros((self.steps, mask.size + 1), dtype=bool)  # The last column takes the -1s.
-        steps, neurons = np.nonzero(self(mask.mask))
-        table[steps, mask.index.sources[neurons]] = True
-        return table[:, :-1]
+            case Scattered():
+                table = np.zeros((self.steps, mask.size + 1), dtype=bool)  # The last column takes the -1s.
+                steps, neurons = np.nonzero(self(mask.mask))
+                table[steps, mask.index.sources[neurons]] = True
+                return table[:, :-1]
+            case _:
+                assert_never(mask)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from snn_rhythm.compiler.ir.arithmetic import Graph, Node, ancestors, with_zeros
+from snn_rhythm.compiler.ir.arithmetic import Expr, ExprBuilder, ancestors, with_zeros
 from snn_rhythm.compiler.ir.tape import fewest_to_save
 
 
@@ -12,89 +12,86 @@ from snn_rhythm.compiler.ir.tape import fewest_to_save
 class Program:
     """Inputs are named `<kind><index>`: drive, state, param and flag; going backward, grad_output and grad_state."""
 
-    outputs: list[Node]
-    new_state: list[Node]
+    outputs: list[Expr]
+    new_state: list[Expr]
     learned: list[int]
     """The parameters that need a gradient."""
-    grad_drives: list[Node]
-    grad_state: list[Node]
-    grad_params: list[Node]
+    grad_drives: list[Expr]
+    grad_state: list[Expr]
+    grad_params: list[Expr]
     recomputed: tuple[int, ...] = ()
     """The outputs that the backward pass computes again, for the gradients of the weights that read them."""
     variables: tuple[str, ...] = ()
     """The names of the state, for people to read."""
 
     @property
-    def gradients(self) -> list[Node]:
+    def gradients(self) -> list[Expr]:
         return [*self.grad_drives, *self.grad_state, *self.grad_params]
 
     @functools.cached_property
-    def taped(self) -> list[Node]:
+    def taped(self) -> list[Expr]:
         """The values to save, from which the gradients and the `recomputed` outputs follow."""
         return fewest_to_save([*self.gradients, *(self.outputs[index] for index in self.recomputed)])
 
     @functools.cached_property
-    def nodes(self) -> list[Node]:
+    def exprs(self) -> list[Expr]:
         return ancestors([*self.outputs, *self.new_state, *self.gradients])
 
     @functools.cached_property
-    def constants(self) -> list[Node]:
+    def constants(self) -> list[Expr]:
         """Numbers that are passed at run time, so that changing one needs no new compilation."""
-        return [node for node in self.nodes if node.op == "const" and node.label not in (0, 1)]
+        return [expr for expr in self.exprs if expr.op == "const" and expr.label not in (0, 1)]
 
     @functools.cached_property
     def param_count(self) -> int:
-        return max(
-            (int(node.label.removeprefix("param")) + 1 for node in self.nodes if node.kind == "param"), default=0
-        )
+        return max((expr.position + 1 for expr in self.exprs if expr.kind == "param"), default=0)
 
     def rests_without(self, drives: set[int]) -> bool:
         """Whether, with these drives zero, a visit would give only zeros and leave the state as it is."""
         results = with_zeros([*self.outputs, *self.new_state], {f"drive{index}" for index in drives})
-        graph = results[0].graph
-        state = [graph.input(f"state{index}") for index in range(len(self.new_state))]
-        return results == [graph.lift(0)] * len(self.outputs) + state
+        builder = results[0].builder
+        state = [builder.input(f"state{index}") for index in range(len(self.new_state))]
+        return results == [builder.lift(0)] * len(self.outputs) + state
 
     def statements(
         self,
-        stores: Iterable[tuple[str, Node]],
+        stores: Iterable[tuple[str, Expr]],
         loads: Mapping[str, Callable[[int], str]],
         operations: Mapping[str, str],
     ) -> list[str]:
-        """Source lines that compute nodes and then store them.
+        """Source lines that compute exprs and then store them.
 
         Args:
-            stores: A template for each store, with `{}` for the value, and the node to store.
+            stores: A template for each store, with `{}` for the value, and the expr to store.
             loads: For each kind of input, and for "constant" and "literal", its expression given an index.
                 With an entry for "tape", the taped values are loaded, not computed.
             operations: A template for each operation, with `{}` for its arguments.
         """
         stores = list(stores)
         saved = self.taped if "tape" in loads else []
-        names: dict[Node, str] = {}
+        names: dict[Expr, str] = {}
         lines: list[str] = []
-        for node in ancestors((node for _, node in stores), stop_at=saved):
+        for expr in ancestors((expr for _, expr in stores), stop_at=saved):
             name = f"v{len(lines)}"
-            if node in saved:
-                expression = loads["tape"](saved.index(node))
-            elif node.op == "input":
-                index = int(node.label.removeprefix(node.kind))
-                name, expression = self._input_name(node.kind, index), loads[node.kind](index)
-            elif node in self.constants:
-                expression = loads["constant"](self.constants.index(node))
-            elif node.op == "const":
-                expression = loads["literal"](int(node.label))
+            if expr in saved:
+                expression = loads["tape"](saved.index(expr))
+            elif expr.op == "input":
+                name, expression = self._input_name(expr.kind, expr.position), loads[expr.kind](expr.position)
+            elif expr in self.constants:
+                expression = loads["constant"](self.constants.index(expr))
+            elif expr.op == "const":
+                expression = loads["literal"](int(expr.label))
             else:
-                expression = operations[node.op].format(*(names[arg] for arg in node.args))
+                expression = operations[expr.op].format(*(names[arg] for arg in expr.args))
             is_atom = expression.isidentifier() or expression.isdigit()
-            names[node] = expression if is_atom else name
+            names[expr] = expression if is_atom else name
             lines += [] if is_atom else [f"{name} = {expression}"]
-        return lines + [template.format(names[node]) for template, node in stores]
+        return lines + [template.format(names[expr]) for template, expr in stores]
 
     def _input_name(self, kind: str, index: int) -> str:
         variable = self.variables[index].replace(".", "_") if kind.endswith("state") and self.variables else ""
         return f"{kind}_{variable}" if variable.isidentifier() else f"{kind}_{index}"
 
 
-_graph = Graph()
-IDENTITY = Program([_graph.input("drive0")], [], [], [_graph.input("grad_output0")], [], [])
+_builder = ExprBuilder()
+IDENTITY = Program([_builder.input("drive0")], [], [], [_builder.input("grad_output0")], [], [])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn_rhythm.compiler.ir.arithmetic import Graph, Node
+from snn_rhythm.compiler.ir.arithmetic import Expr, ExprBuilder
 from snn_rhythm.compiler.lowering.operations import ELEMENTWISE, FILLED_WITH
 from snn_rhythm.errors import NotFusableError
 from snn_rhythm.support.private import TorchDispatchMode, memory_of, tree_leaves, tree_map
@@ -16,8 +16,8 @@ class Lowering(TorchDispatchMode):
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
         super().__init__()
-        self.graph, self.shape, self.device = Graph(), shape, device
-        self._nodes: dict[int, Node] = {}
+        self.builder, self.shape, self.device = ExprBuilder(), shape, device
+        self._exprs: dict[int, Expr] = {}
         self._alive: list[Tensor] = []
         self._made: set[int] = set()
         self.constants: list[Tensor] = []
@@ -26,18 +26,18 @@ class Lowering(TorchDispatchMode):
     def input(self, name: str, dtype: torch.dtype = torch.float32, requires_grad: bool = False) -> Tensor:
         """A tensor that stands for the kernel's input `name`."""
         tensor = torch.ones(self.shape, dtype=dtype, device=self.device, requires_grad=requires_grad)
-        self._bind(tensor, self.graph.input(name))
+        self._bind(tensor, self.builder.input(name))
         return tensor
 
-    def node(self, value: Any) -> Node:
+    def expr_of(self, value: Any) -> Expr:
         """The expression for a tensor or a number. None, which autograd gives for no gradient, is zero."""
         if not isinstance(value, Tensor):
-            return self.graph.lift(value or 0)
-        if memory_of(value) in self._nodes:
-            return self._nodes[memory_of(value)]
+            return self.builder.lift(value or 0)
+        if memory_of(value) in self._exprs:
+            return self._exprs[memory_of(value)]
         if value.numel() > 1 or value.requires_grad:
             raise NotFusableError("its step reads a tensor that is neither its state nor a parameter per neuron")
-        return self.graph.lift(value.item())
+        return self.builder.lift(value.item())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -55,14 +55,14 @@ class Lowering(TorchDispatchMode):
         if name in FILLED_WITH:
             result = func(*args, **kwargs)
             if result.shape == self.shape:
-                self._bind(result, self.node(FILLED_WITH[name](*args)))
+                self._bind(result, self.expr_of(FILLED_WITH[name](*args)))
             return result
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise NotFusableError(f"its step draws random numbers ({name})")
-        if not any(memory_of(tensor) in self._nodes for tensor in tensors):
+        if not any(memory_of(tensor) in self._exprs for tensor in tensors):
             return func(*args, **kwargs)
 
-        node = self._lower(name, args, kwargs)
+        expr = self._lower(name, args, kwargs)
         result = func(*args, **kwargs)
         # A boolean index yields a flat selection, which stands for its elements in place.
         if result.shape != self.shape and name != "index" and result.shape != tensors[0].shape:
@@ -71,20 +71,20 @@ class Lowering(TorchDispatchMode):
         if result.dtype not in (torch.float32, torch.bool) and (result.is_floating_point() or not from_bool):
             raise NotFusableError(f"the kernels compute in float32, and its step uses {result.dtype}")
         if result.dtype == torch.bool and name in ("add", "to", "_to_copy", "copy"):
-            node = node.call("ne", 0)
-        self._bind(result, node)
+            expr = expr.call("ne", 0)
+        self._bind(result, expr)
         return result
 
-    def _lower(self, name: str, args: Any, kwargs: Any) -> Node:
+    def _lower(self, name: str, args: Any, kwargs: Any) -> Expr:
         if name in ("index", "index_put") and self._is_mask(args[1]) and not any(args[3:]):
-            values = self.node(args[0])
-            return values if name == "index" else self.node(args[1][0]).where(self.node(args[2]), values)
+            values = self.expr_of(args[0])
+            return values if name == "index" else self.expr_of(args[1][0]).where(self.expr_of(args[2]), values)
         if name == "_local_scalar_dense":
             raise NotFusableError("its step branches in Python on a value of its state")
         if name not in ELEMENTWISE:
             raise NotFusableError(f"its step uses {name}, which is not an elementwise operation that the kernels know")
         args, kwargs = tree_map(
-            lambda leaf: self.node(leaf) if isinstance(leaf, Tensor | int | float) else leaf, (args, kwargs)
+            lambda leaf: self.expr_of(leaf) if isinstance(leaf, Tensor | int | float) else leaf, (args, kwargs)
         )
         try:
             return ELEMENTWISE[name](*args, **kwargs)
@@ -94,7 +94,7 @@ class Lowering(TorchDispatchMode):
     def _is_mask(self, indices: list[Any]) -> bool:
         return len(indices) == 1 and indices[0].dtype == torch.bool and indices[0].shape == self.shape
 
-    def _bind(self, tensor: Tensor, node: Node) -> None:
-        self._nodes[memory_of(tensor)] = node
+    def _bind(self, tensor: Tensor, expr: Expr) -> None:
+        self._exprs[memory_of(tensor)] = expr
         self._made.add(memory_of(tensor))
         self._alive.append(tensor)

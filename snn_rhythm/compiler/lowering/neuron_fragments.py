@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from snn_rhythm.adapter import Role, State
 from snn_rhythm.compiler.backends.protocol import Backend
-from snn_rhythm.compiler.ir.arithmetic import Node
+from snn_rhythm.compiler.ir.arithmetic import Expr
 from snn_rhythm.compiler.ir.circuit import Cell, Feedback, Product, Tap, copy_of, size_of
 from snn_rhythm.compiler.ir.graph import Before, Call, Value, producers_of
 from snn_rhythm.compiler.ir.masks import On
@@ -97,7 +97,7 @@ def _cell(
     cell = Cell(program, size_of(traced.state[0]), drives, tuple(outputs.values()), fragment.params_of(traced.step))
     if not traced.is_gated:
         return cell
-    flags = frozenset(Flag(int(node.label.removeprefix("flag"))) for node in program.nodes if node.kind == "flag")
+    flags = frozenset(Flag(expr.position) for expr in program.exprs if expr.kind == "flag")
     flags |= {Flag.FIRST} if lowered.decays else set()
     timing = Timing(On.of(traced.call.neuron.rhythm, shape[1:]), lowered.skips_off_steps, flags)
     is_silent, wires = tuple(map(traced.is_silent, outputs)), list(outputs.values())
@@ -169,7 +169,7 @@ def _with_pauses(fragment: Fragment, traced: TracedNeuron, lowered: LoweredNeuro
     return cell
 
 
-def _pause_factors(decay: Node, pauses: Tensor, *params: Tensor) -> tuple[Tensor, ...]:
+def _pause_factors(decay: Expr, pauses: Tensor, *params: Tensor) -> tuple[Tensor, ...]:
     """`geometric`'s two factors for each of the three kinds of pause, each [size]."""
     per_step = evaluate(decay, [param.flatten() for param in params])
     power, total = geometric(torch.as_tensor(per_step, device=pauses.device), pauses - 1)

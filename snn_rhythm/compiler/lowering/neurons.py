@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snn_rhythm.adapter import Gated, Role, State
-from snn_rhythm.compiler.ir.arithmetic import Node, inputs_of
+from snn_rhythm.compiler.ir.arithmetic import Expr, free_variables
 from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.primitives import NeuronStep
 from snn_rhythm.compiler.ir.program import Program
@@ -23,7 +23,7 @@ class LoweredNeuron:
     program: Program
     skips_off_steps: bool
     is_deaf: bool
-    decays: dict[str, Node]
+    decays: dict[str, Expr]
     """Of the free-running variables, per off-step, where pauses are skipped."""
     note: str
     """What the kernel computes, for `explain`."""
@@ -125,7 +125,7 @@ class TracedNeuron:
         first_power, first_total, power, total = (visit.add_param(learned) for _ in range(4))
         return torch.where(is_first, first_power, power), torch.where(is_first, first_total, total)
 
-    def _free_decays(self, drives: list[Value]) -> dict[str, Node] | str:
+    def _free_decays(self, drives: list[Value]) -> dict[str, Expr] | str:
         """The decay of each free-running variable, or why a pause has no closed form."""
         free = [name for name, role in self.roles.items() if role is Role.FREE]
         if not free:
@@ -137,10 +137,10 @@ class TracedNeuron:
         settled = {inputs[name] for name in inputs if name not in free}
         decays = {}
         for name in free:
-            node = visit.lowering.node(new[name])
-            if any(not other.startswith("param") for other in inputs_of([node]) - settled - {inputs[name]}):
+            expr = visit.lowering.expr_of(new[name])
+            if any(not other.startswith("param") for other in free_variables([expr]) - settled - {inputs[name]}):
                 return f"{name} goes on taking input while it is off"
-            decay = decay_of(node, inputs[name])
+            decay = decay_of(expr, inputs[name])
             if decay is None:
                 return f"{name} does not decay linearly"
             decays[name] = decay

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snn_rhythm.adapter import Role, State
-from snn_rhythm.compiler.ir.arithmetic import Node, ancestors, inputs_of
+from snn_rhythm.compiler.ir.arithmetic import Expr, ancestors, free_variables
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -48,33 +48,33 @@ def geometric(decay: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
     return power.float(), total.float()
 
 
-def decay_of(node: Node, variable: str) -> Node | None:
-    """The factor on `variable` in `node`, if `node` is affine in it with a factor made of parameters alone."""
-    graph = node.graph
-    if variable not in inputs_of([node]):
-        return graph.lift(0)
-    if node.op == "input":
-        return graph.lift(1)
-    decays: list[Any] = [decay_of(arg, variable) for arg in node.args]
+def decay_of(expr: Expr, variable: str) -> Expr | None:
+    """The factor on `variable` in `expr`, if `expr` is affine in it with a factor made of parameters alone."""
+    builder = expr.builder
+    if variable not in free_variables([expr]):
+        return builder.lift(0)
+    if expr.op == "input":
+        return builder.lift(1)
+    decays: list[Any] = [decay_of(arg, variable) for arg in expr.args]
     if None in decays:
         return None
-    if node.op in ("add", "sub", "neg"):
-        return graph.apply(node.op, *decays)
-    if node.op in ("mul", "div") and _is_shared(node.args[1]):
-        return graph.apply(node.op, decays[0], node.args[1])
-    if node.op == "mul" and _is_shared(node.args[0]):
-        return node.args[0] * decays[1]
+    if expr.op in ("add", "sub", "neg"):
+        return builder.apply(expr.op, *decays)
+    if expr.op in ("mul", "div") and _is_shared(expr.args[1]):
+        return builder.apply(expr.op, decays[0], expr.args[1])
+    if expr.op == "mul" and _is_shared(expr.args[0]):
+        return expr.args[0] * decays[1]
     return None
 
 
-def _is_shared(node: Node) -> bool:
-    return all(part.op in _ARITHMETIC or part.op == "const" or part.kind == "param" for part in ancestors([node]))
+def _is_shared(expr: Expr) -> bool:
+    return all(part.op in _ARITHMETIC or part.op == "const" or part.kind == "param" for part in ancestors([expr]))
 
 
-def evaluate(node: Node, params: Sequence[Tensor]) -> Tensor | float:
+def evaluate(expr: Expr, params: Sequence[Tensor]) -> Tensor | float:
     """The value of a `decay_of` result, differentiably."""
-    if node.op == "const":
-        return node.label
-    if node.op == "input":
-        return params[int(node.label.removeprefix("param"))]
-    return _ARITHMETIC[node.op](*(evaluate(arg, params) for arg in node.args))
+    if expr.op == "const":
+        return expr.label
+    if expr.op == "input":
+        return params[expr.position]
+    return _ARITHMETIC[expr.op](*(evaluate(arg, params) for arg in expr.args))

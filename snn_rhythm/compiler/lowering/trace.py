@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from snn_rhythm.compiler.capture.recorder import Recorder, Sources
 from snn_rhythm.compiler.capture.watch import Refusal, Watch
-from snn_rhythm.compiler.ir.arithmetic import Node
+from snn_rhythm.compiler.ir.arithmetic import Expr
 from snn_rhythm.compiler.ir.graph import Call, Env, Value, inputs_of, needed_for
 from snn_rhythm.compiler.ir.primitives import blank
 from snn_rhythm.compiler.ir.program import Program
@@ -190,7 +190,7 @@ class Visit:
     def program(self, outputs: list[Tensor], new_state: list[Tensor], **options: Any) -> Program:
         """Differentiates them. To be called while lowering."""
         lowering = self.lowering
-        nodes = [[*map(lowering.node, tensors)] for tensors in (outputs, new_state)]
+        exprs = [[*map(lowering.expr_of, tensors)] for tensors in (outputs, new_state)]
         seeds = [
             (result, lowering.input(f"{kind}{at}"))
             for kind, tensors in (("grad_output", outputs), ("grad_state", new_state))
@@ -200,9 +200,9 @@ class Visit:
         learned = [at for at, param in enumerate(self.params) if param.requires_grad]
         groups = [self.drives, self.state, [self.params[at] for at in learned]]
         leaves = [leaf for group in groups for leaf in group if leaf.requires_grad]
-        found: dict[int, Node] = {}
+        found: dict[int, Expr] = {}
         if seeds:
             grads = torch.autograd.grad([y for y, _ in seeds], leaves, [seed for _, seed in seeds], allow_unused=True)
-            found = {id(leaf): lowering.node(grad) for leaf, grad in zip(leaves, grads, strict=True)}
-        drives, state, params = ([found.get(id(leaf), lowering.graph.lift(0)) for leaf in group] for group in groups)
-        return Program(nodes[0], nodes[1], learned, drives, state, params, **options)
+            found = {id(leaf): lowering.expr_of(grad) for leaf, grad in zip(leaves, grads, strict=True)}
+        drives, state, params = ([found.get(id(leaf), lowering.builder.lift(0)) for leaf in group] for group in groups)
+        return Program(exprs[0], exprs[1], learned, drives, state, params, **options)

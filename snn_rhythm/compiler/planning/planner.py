@@ -306,7 +306,7 @@ class _Planner:
             prelude=prelude,
             pauses={value: cell for fragment in fragments for value, cell in fragment.pauses.items()},
             circuit=circuit,
-            kernel=backend.Kernel(circuit),
+            kernel=backend.make_kernel(circuit),
             windows=Windows([*{*circuit.masks.values()}], circuit.timings, backend.NEEDS_EXACT_WINDOWS),
             postlude=postlude,
             is_float32=is_float32 and not private.autocast_state(),

@@ -27,6 +27,10 @@ _SPLITTING = 100_000
 """And making two kernels of one costs about this many, for each step of a typical sequence."""
 
 
+def make_kernel(circuit: Circuit) -> "CpuKernel":
+    return CpuKernel(circuit)
+
+
 def takes_routes(branches: int) -> bool:
     # A routed synapse costs about as much as two masked ones.
     return 2 < branches <= 256
@@ -120,7 +124,7 @@ def _enter(frame: list[int], tensor: Tensor, place: int, strides: tuple[int, int
     return tensor
 
 
-class Kernel:
+class CpuKernel:
     """The kernel of a circuit."""
 
     def __init__(self, circuit: Circuit) -> None:
@@ -227,7 +231,7 @@ def _rows(taped: Taped, window: Window, offset: int, steps: int) -> int:
 
 class _Circuit(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: "Kernel", time: Any, is_noisy: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, kernel: CpuKernel, time: Any, is_noisy: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         results, tapes = kernel.forward(tensors, time, is_noisy, keeps_tapes=True)
         ctx.save_for_backward(*tensors, *tapes)
         ctx.set_materialize_grads(False)

@@ -172,7 +172,7 @@ class Listing:
             return self.state_rows(cell, index) if kind.endswith("state") else rows[kind, index]
 
         flags = self.place("flags", cell.timing) if cell.timing and cell.timing.flags else NOTHING
-        constants = self.array(np.array([node.label for node in program.constants], dtype=np.float32))
+        constants = self.array(np.array([expr.label for expr in program.constants], dtype=np.float32))
         tape = self.place("tape", cell) if program.taped else NOTHING
         fields = [field(kind, index) for kind, index, _ in source.cell_fields(program, len(params), is_backward)]
         self.sources.append(source.cell_source(program, len(params), self.lanes, is_backward))

@@ -1,7 +1,7 @@
 """The operations of each kind of node, in the forward pass and in the backward pass."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, assert_never
 
 from snn_rhythm.compiler.backends.cpu import convolution, layout, moves, products, routed
 from snn_rhythm.compiler.backends.cpu.listing import Listing, everyone_in, saved_wires
@@ -15,6 +15,7 @@ from snn_rhythm.compiler.ir.circuit import (
     Node,
     Noise,
     Product,
+    Select,
     outputs_of,
     size_of,
     taps_of,
@@ -57,7 +58,8 @@ def _forward(listing: Listing, node: Node) -> None:
             )
         case Product(route=Value()):
             add(step, routed.routed_product, listing.routed(node, False, rows_of(node.source)))
-        case Product((wire,), source, weight, bias):
+        case Product(outputs, source, weight, bias):
+            (wire,) = outputs
             weights = listing.tensor(weight), listing.tensor(bias)
             add(
                 step,
@@ -83,6 +85,10 @@ def _forward(listing: Listing, node: Node) -> None:
                 add(listing.opening, layout.gather, listing.exchange(rows, everyone_in(node), ("tensor", first), 0))
                 if last is not None:
                     add(listing.closing, layout.scatter, listing.exchange(rows, everyone_in(node), ("result", last), 0))
+        case Select():
+            raise TypeError("a finished circuit has no Select")
+        case _:
+            assert_never(node)
 
 
 def _read(listing: Listing, wire: Value, direction: int) -> None:
@@ -171,7 +177,8 @@ class BackwardPass:
             case Product(route=Value()):
                 self._ready_to_add_to(node.source)
                 add(step, routed.routed_reply, listing.routed(node, True, rows_of(node.source, True)))
-            case Product((wire,), source, weight):
+            case Product(outputs, source, weight):
+                (wire,) = outputs
                 sides = rows_of(source, True), span(source), rows_of(wire, True), span(node)
                 transposed = listing.place("transposed", weight)
                 add(step, products.product, products.Product(*sides, transposed, NOTHING, self._is_adding_to(source)))
@@ -184,6 +191,12 @@ class BackwardPass:
                 )
             case Cell():
                 self._cell(node)
+            case Noise():
+                pass
+            case Select():
+                raise TypeError("a finished circuit has no Select")
+            case _:
+                assert_never(node)
 
     def _cell(self, cell: Cell) -> None:
         listing, rows, picked = self.listing, {}, []

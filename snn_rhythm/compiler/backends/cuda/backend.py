@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import assert_never, cast
 
 import numpy as np
 import torch
@@ -18,10 +18,12 @@ from snn_rhythm.compiler.ir.circuit import (
     Cell,
     Circuit,
     Convolution,
+    Delay,
     Input,
     Node,
     Noise,
     Product,
+    Select,
     Tap,
     outputs_of,
     size_of,
@@ -52,7 +54,11 @@ def prefers_pytorch(node: Product | Convolution, senders: float, receivers: floa
     return ours > batch * (_CUBLAS_COST * outputs * inputs + _MOVE_COST * (outputs + inputs)) + _SPLITTING
 
 
-class Kernel:
+def make_kernel(circuit: Circuit) -> "CudaKernel":
+    return CudaKernel(circuit)
+
+
+class CudaKernel:
     def __init__(self, circuit: Circuit) -> None:
         self.circuit = circuit
         self._sources = {
@@ -111,7 +117,7 @@ class _Prepared:
 
 def _kernels_of(cell: Cell, code: str, visits: Packing, window: Window) -> CellKernels:
     flags = window.flags.get(cell.timing, np.zeros(1, dtype=np.uint8))  # type: ignore[arg-type]
-    constants = np.array([*(node.label for node in cell.program.constants), 0], dtype=np.float32)  # Never empty.
+    constants = np.array([*(expr.label for expr in cell.program.constants), 0], dtype=np.float32)  # Never empty.
     return CellKernels(cell, source.kernels(code), visits, visits.on_device(flags), visits.on_device(constants))
 
 
@@ -131,13 +137,18 @@ class _Run:
                 self.packed[wire] = own.pack(self.tensors[wire].reshape(-1, self.batch, size_of(wire)))
             case Noise(wire):
                 self.packed[wire] = self.tensors[wire]
-            case Product((wire,), senders, weight, bias):
+            case Product(outputs, senders, weight, bias):
+                (wire,) = outputs
                 given = self.packed[senders], self.tensors[weight], None if bias is None else self.tensors[bias]
                 self.packed[wire] = BlockProduct.apply(*given, own, self.packings[senders])
             case Cell() if node.program is IDENTITY:
                 self.packed[node.outputs[0]] = self._picked(node.drives[0], own)
             case Cell():
                 self._scan(node, own)
+            case Select() | Delay() | Convolution():
+                raise TypeError(f"the CUDA back end has no kernel for a {type(node).__name__}")
+            case _:
+                assert_never(node)
 
     def _per_pair(self, bias: Value | None, packing: Packing) -> Tensor:
         values = self.blank if bias is None else self.tensors[bias].index_select(0, packing.neuron)[:, None]

@@ -27,11 +27,11 @@ _OPERATIONS = {
     "where": "tl.where({} != 0, {}, {})",
 }
 
-_HEADER = """\
+_HEADER = f"""\
 import triton
 import triton.language as tl
 
-from snn_rhythm.engines.cuda.products import block_product
+from {products.__name__} import block_product
 """
 
 # Arrays with several parts are [parts, pairs, B] or [parts, size, B]. `order` is a visit table or, with recurrence,
