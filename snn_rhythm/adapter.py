@@ -116,7 +116,7 @@ class Adapter(ABC):
 
 def _held(on: Tensor, share: Tensor | None, new: Tensor, old: Tensor) -> Tensor:
     is_worth_checking = share is not None and new.is_cpu and not private.is_transforming() and new.numel() >= _LARGE
-    if is_worth_checking and new.dtype is old.dtype is share.dtype and not private.outside_interest():  # type: ignore[union-attr]
+    if is_worth_checking and new.dtype is old.dtype is share.dtype and private.is_unwatched():  # type: ignore[union-attr]
         mixed = torch.lerp(old, new, share)  # type: ignore[arg-type]
         if math.isfinite(mixed.detach().sum()):  # Then it is exact, at weights of 0 and 1.
             return mixed

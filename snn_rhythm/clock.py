@@ -37,14 +37,9 @@ class Clocked(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             private.admit_thin_subclasses()
-        with ignoring_subclasses():
-            result = func(*args, **kwargs)
-            if isinstance(func, private.Operator):  # A compiled graph, which has already handed the step on.
-                return result
-            return hand_on(name_of(func), (*args, *kwargs.values()), result)
+        return private.call_ignoring_subclasses(_handing_on, func, args, kwargs or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with ignoring_subclasses():
@@ -57,6 +52,13 @@ class Clocked(Tensor):
 
 torch.serialization.add_safe_globals([Clocked])
 private.THIN_SUBCLASSES.append(Clocked)
+
+
+def _handing_on(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = func(*args, **kwargs)
+    if isinstance(func, private.Operator):  # A compiled graph, which has already handed the step on.
+        return result
+    return hand_on(name_of(func), (*args, *kwargs.values()), result)
 
 
 def name_of(func: Any) -> str:

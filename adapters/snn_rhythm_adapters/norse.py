@@ -14,8 +14,6 @@ from snn_rhythm.gating.registry import refuse, register_adapter
 from snn_rhythm.support.private import tree_map
 from snn_rhythm_adapters.nir import guard_nir_export
 
-guard_nir_export()
-
 
 class NorseCellAdapter(TupleAdapter):
     """For `SNNCell`, `SNNRecurrentCell` and their subclasses."""
@@ -121,3 +119,4 @@ refuse(
     "norse.torch.module.lif_correlation.LIFCorrelation",
     "its correlation sensors belong to synapses, which have no rhythm. Use LIFRecurrentCell.",
 )
+guard_nir_export()

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import snntorch
-from snntorch import utils
 from torch import Tensor, nn
 
 from snn_rhythm.adapter import Gated, Role, State
@@ -15,26 +14,9 @@ from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.gating.registry import adapter_for, refuse, register_adapter
 from snn_rhythm.neurons import Neuron
 from snn_rhythm.phase import Phase
+from snn_rhythm.support.features import Feature
 from snn_rhythm.support.private import buffers_of
 from snn_rhythm_adapters.nir import guard_nir_export
-
-guard_nir_export()
-
-
-def _also_resetting_ours(find_classes: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(find_classes)
-    def find_and_reset(net: nn.Module) -> None:
-        for module in net.modules():
-            if isinstance(module, Gated | Neuron):
-                adapter_for(module).reset(module)
-        find_classes(net)
-
-    return find_and_reset
-
-
-# `utils.reset` knows a fixed list of classes, and misses copies. This is the one call in it that is given the model,
-# and replacing `reset` itself would not reach those who have already imported it by name.
-utils._layer_check = _also_resetting_ours(utils._layer_check)
 
 
 class SnnTorchGate(AttributeGate):
@@ -159,3 +141,21 @@ for _name, _alternative in _WHOLE_SEQUENCE.items():
     )
 # Direct subclasses bring their own variables: `register` extends this entry with them.
 register_adapter("snntorch._neurons.neurons.SpikingNeuron", SnnTorchAdapter())
+
+
+def _also_resetting_ours(find_classes: Callable[..., None]) -> Callable[..., None]:
+    def find_and_reset(net: nn.Module, *args: Any, **kwargs: Any) -> None:
+        for module in net.modules():
+            if isinstance(module, Gated | Neuron):
+                adapter_for(module).reset(module)
+        return find_classes(net, *args, **kwargs)
+
+    return find_and_reset
+
+
+# `utils.reset` knows a fixed list of classes, and misses copies. This is the one call in it that is given the model,
+# and replacing `reset` itself would not reach those who have already imported it by name.
+Feature("snntorch.utils.reset may miss gated neurons and their clocks; call snn_rhythm.reset(net) instead").patch(
+    "snntorch.utils._layer_check", _also_resetting_ours
+)
+guard_nir_export()

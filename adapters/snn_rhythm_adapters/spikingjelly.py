@@ -10,6 +10,7 @@ from snn_rhythm.adapter import Adapter, Gated, Phase, Role, State, Stepper, bare
 from snn_rhythm.conventions import at_step, step_with_gate, without_step
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.gating.registry import refuse, register_adapter
+from snn_rhythm_adapters.nir import guard_nir_export
 
 _NEURONS = "spikingjelly.activation_based.neuron"
 _METHODS = [f"{mode}{form}forward" for mode in ("", "single_step_", "multi_step_") for form in ("", "functional_")]
@@ -126,3 +127,4 @@ for _name, _charge in _CHARGES.items():
     register_adapter(f"{_NEURONS}.{_name}", NodeAdapter(_charge))
 for _name in ("BaseNode", "SimpleBaseNode"):
     refuse(f"{_NEURONS}.base_node.{_name}", "of SpikingJelly's nodes, use IFNode, LIFNode or ParametricLIFNode.")
+guard_nir_export()

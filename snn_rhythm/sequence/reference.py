@@ -47,7 +47,7 @@ def _run_block(
     inner = {name: (neuron, _inner_adapter(stage, neuron)) for name, neuron in named_neurons(layer, stage.name)}
     if isinstance(layer, FoldTime):
         return layer(x, None if lengths is None else within(lengths, len(x))), {}
-    if lengths is not None and any(isinstance(part, private.NormBase) and part.training for part in layer.modules()):
+    if lengths is not None and any(hasattr(part, "track_running_stats") and part.training for part in layer.modules()):
         raise ValueError(f"{_label(stage)} would take its statistics from padding too. Put it in snn_rhythm.FoldTime.")
     for name, (neuron, adapter) in inner.items():
         adapter.reset(neuron)

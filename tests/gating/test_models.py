@@ -203,6 +203,6 @@ def test_nir_export_never_drops_the_rhythm():
             sr.gate_model(norse.SequentialState(nn.Linear(4, 4), norse.LIFCell()), layers="1", **SETTINGS),
             torch.ones(1, 4),
         )
-    with pytest.raises(KeyError, match="GatedLeaky"):
+    with pytest.raises(sr.UnsupportedNeuronError, match="NIR has no node for a rhythm"):
         nirtorch.torch_to_nir(sr.gate_model(leaky(), layers="1", **SETTINGS), {snn.Leaky: lambda module: None})
     assert "LIF" in str(export_to_nir(sr.ungate(sr.gate_model(leaky(), layers="1", **SETTINGS)), torch.ones(4)))
