@@ -87,6 +87,7 @@ _library = torch.library.Library("aten", "IMPL")
 _RANGES = aten.arange.default, aten.arange.start, aten.arange.start_step
 for _func in (aten.empty.memory_format, aten.empty_strided.default, *_RANGES):
     _library.impl(_func, _made_here(_func), "PrivateUse1")
+_library.impl(aten._efficientzerotensor.default, _made_here(torch.zeros), "PrivateUse1")
 _library.impl(aten._copy_from.default, lambda source, target, _=False: target.copy_(source), "PrivateUse1")
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import INTERPRETED
 from torch import nn
 from torch.nn import functional as F
 
@@ -24,7 +25,11 @@ class Filling(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x):
-        made = [torch.empty_like(x).zero_(), x.new_empty(x.shape).fill_(2), torch.empty(x.shape).copy_(x)]
+        made = [
+            torch.empty_like(x).zero_(),
+            x.new_empty(x.shape).fill_(2),
+            torch.empty(x.shape, device=x.device).copy_(x),
+        ]
         made += [
             torch.ops.aten.alias(x),
             torch.ops.aten._unsafe_view(x.clone(), x.shape),
@@ -62,10 +67,10 @@ FUNCTIONS = {
         x * torch.ones_like(x) + torch.zeros_like(x) + y * torch.full_like(x, 3) + x.new_full(x.shape, 4)
     ),
     "constants by shape": lambda x, y: (
-        x * torch.ones(x.shape) * x.new_ones(x.shape)
-        + torch.zeros(x.shape)
+        x * torch.ones(x.shape, device=x.device) * x.new_ones(x.shape)
+        + torch.zeros(x.shape, device=x.device)
         + x.new_zeros(x.shape)
-        + y * torch.full(x.shape, 5.0)
+        + y * torch.full(x.shape, 5.0, device=x.device)
     ),
     "a masked write": edited(lambda z, y: z.__setitem__(y > 0, 0.5)),
     "a hand-written function": lambda x, y: Filling.apply(x) + y,
@@ -82,19 +87,20 @@ class Applying(nn.Module):
         return self.function(x, v), x.clone()
 
 
-def run(function):
+def run(function, device="cpu"):
     x = torch.randn(2, 9, 13, generator=torch.Generator().manual_seed(0))
     x[:, 0] = 1  # Comparisons must meet equal values.
-    x.requires_grad_()
+    x = x.to(device).requires_grad_()
     y, expected = sr.Sequential(Applying(function), engine="fused")(x)[1], function(x[1], x[0])
-    return [(result, torch.autograd.grad(result.sum(), x)) for result in (y, expected)]
+    return [(result.cpu(), torch.autograd.grad(result.sum(), x)[0].cpu()) for result in (y, expected)]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_values_and_gradients(name):
-    torch.testing.assert_close(*run(FUNCTIONS[name]), rtol=2e-5, atol=2e-5)
+def test_values_and_gradients(name, device):
+    torch.testing.assert_close(*run(FUNCTIONS[name], device), rtol=2e-5, atol=2e-5)
 
 
+@pytest.mark.skipif(INTERPRETED, reason="the tables are the same on every device")
 def test_every_lowered_operation_is_among_them(monkeypatch):
     used = set()
 
@@ -108,3 +114,69 @@ def test_every_lowered_operation_is_among_them(monkeypatch):
     for function in FUNCTIONS.values():
         run(function)
     assert used == ELEMENTWISE.keys() | FILLED_WITH.keys()
+
+
+class Sloped(torch.autograd.Function):
+    """The step function, whose surrogate reads a tensor that is not among its arguments."""
+
+    @staticmethod
+    def forward(ctx, x, derivative):
+        ctx.save_for_backward(x)
+        ctx.derivative = derivative
+        return (x > 0).float()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.derivative(*ctx.saved_tensors), None
+
+
+@sr.register(state={"v": "held"})
+class Firing(nn.Module):
+    def __init__(self, slope, surrogate):
+        super().__init__()
+        self.slope, self.surrogate = slope, surrogate
+
+    def derivative(self, x):
+        return self.surrogate(x, self.slope)
+
+    def forward(self, x, v):
+        return Sloped.apply(x, self.derivative), v
+
+
+PASSED = {
+    "as it is": (3.0, lambda x, slope: 1 / (slope * x.abs() + 1)),
+    "a whole number": (3, lambda x, slope: 1 / (slope * x.abs() + 1)),
+    "with arithmetic of its own": ([3.0], lambda x, slope: (slope / 2).sqrt() / (x * x + (slope.detach() > 4))),
+}
+FIXED = {
+    "through an operation that no kernel has": (3.0, lambda x, slope: x * (slope / 2).atan()),
+    "read by Python": (3.0, lambda x, slope: x * float(slope + 1)),
+    "as an exponent": (3.0, lambda x, slope: x**slope),
+    "edited in a copy": (3.0, lambda x, slope: x * (2 * slope).add_(1)),
+    "one of several": ([1.0, 3.0], lambda x, slope: x * slope[1].clone()),
+}
+
+
+def assert_follows_edits(value, surrogate, device):
+    """Edits the slope after three calls, in a way that no version counter sees."""
+    slope, x = torch.tensor(value).to(device), torch.randn(2, 3, 5)
+    net = sr.Sequential(Firing(slope, surrogate), engine="fused")
+    for call in range(4):
+        if call == 3:
+            slope.data.add_(2)
+        leaf = x.clone().to(device).requires_grad_()
+        (grad,) = torch.autograd.grad(net(leaf).sum(), leaf)
+        torch.testing.assert_close(grad.cpu(), surrogate(x, torch.tensor(value) + 2 * (call == 3)))
+
+
+@pytest.mark.parametrize("name", PASSED)
+def test_a_setting_is_passed_to_the_kernel_at_each_call(name, device, monkeypatch):
+    lowerings, make = [], lower.Lowering.__init__
+    monkeypatch.setattr(lower.Lowering, "__init__", lambda self, *args: lowerings.append(self) or make(self, *args))
+    assert_follows_edits(*PASSED[name], device)
+    assert [each.constants for each in lowerings] == [[]]
+
+
+@pytest.mark.parametrize("name", FIXED)
+def test_a_setting_that_the_kernel_cannot_take_is_guarded(name):
+    assert_follows_edits(*FIXED[name], "cpu")

@@ -158,7 +158,7 @@ def tensors_of(node: Node) -> list[Value]:
             return [value for value in (node.weight, node.bias) if value is not None]
         case Cell():
             weights = [value for each in node.feedback for value in (each.weight, each.bias) if value is not None]
-            return [*node.params, *node.state, *weights]
+            return [*node.params, *node.program.settings, *node.state, *weights]
         case Noise() | Select():
             return []
         case _:

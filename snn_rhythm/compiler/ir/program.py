@@ -1,28 +1,34 @@
-"""One visit to one neuron, forward and backward, ready to be written out for a device."""
+"""A `Program` is the arithmetic of one visit to one neuron, forward and backward, for any device."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from snn_rhythm.compiler.ir.arithmetic import Expr, ExprBuilder, ancestors, with_zeros
+from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.tape import fewest_to_save
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Inputs are named `<kind><index>`: drive, state, param and flag; going backward, grad_output and grad_state."""
+    """Its inputs are named by a kind and an index, as in `state0`.
+
+    The kinds are drive, state, param, setting and flag. The gradients also read grad_output and grad_state.
+    """
 
     outputs: list[Expr]
     new_state: list[Expr]
     learned: list[int]
-    """The parameters that need a gradient."""
+    """These are the indices of the parameters that need a gradient."""
     grad_drives: list[Expr]
     grad_state: list[Expr]
     grad_params: list[Expr]
     recomputed: tuple[int, ...] = ()
-    """The outputs that the backward pass computes again, for the gradients of the weights that read them."""
+    """The backward pass computes these outputs again, for the gradients of the weights that read them."""
     variables: tuple[str, ...] = ()
-    """The names of the state, for people to read."""
+    """These names of the state variables make the generated code readable."""
+    settings: tuple[Value, ...] = ()
+    """These tensors of one entry, such as a surrogate's slope, are read at each call and get no gradient."""
 
     @property
     def gradients(self) -> list[Expr]:
@@ -30,7 +36,7 @@ class Program:
 
     @functools.cached_property
     def taped(self) -> list[Expr]:
-        """The values to save, from which the gradients and the `recomputed` outputs follow."""
+        """The forward pass saves these values, from which the gradients and the `recomputed` outputs follow."""
         return fewest_to_save([*self.gradients, *(self.outputs[index] for index in self.recomputed)])
 
     @functools.cached_property
@@ -39,15 +45,11 @@ class Program:
 
     @functools.cached_property
     def constants(self) -> list[Expr]:
-        """Numbers that are passed at run time, so that changing one needs no new compilation."""
+        """These numbers are passed at run time, so that changing one needs no new compilation."""
         return [expr for expr in self.exprs if expr.op == "const" and expr.label not in (0, 1)]
 
-    @functools.cached_property
-    def param_count(self) -> int:
-        return max((expr.position + 1 for expr in self.exprs if expr.kind == "param"), default=0)
-
     def rests_without(self, drives: set[int]) -> bool:
-        """Whether, with these drives zero, a visit would give only zeros and leave the state as it is."""
+        """Tell whether, with these drives zero, a visit would give only zeros and leave the state as it is."""
         results = with_zeros([*self.outputs, *self.new_state], {f"drive{index}" for index in drives})
         builder = results[0].builder
         state = [builder.input(f"state{index}") for index in range(len(self.new_state))]
@@ -59,10 +61,10 @@ class Program:
         loads: Mapping[str, Callable[[int], str]],
         operations: Mapping[str, str],
     ) -> list[str]:
-        """Source lines that compute exprs and then store them.
+        """Write the source lines that compute expressions and then store them.
 
         Args:
-            stores: A template for each store, with `{}` for the value, and the expr to store.
+            stores: A template for each store, with `{}` for the value, and the expression to store.
             loads: For each kind of input, and for "constant" and "literal", its expression given an index.
                 With an entry for "tape", the taped values are loaded, not computed.
             operations: A template for each operation, with `{}` for its arguments.

@@ -202,7 +202,10 @@ class Visit:
         leaves = [leaf for group in groups for leaf in group if leaf.requires_grad]
         found: dict[int, Expr] = {}
         if seeds:
-            grads = torch.autograd.grad([y for y, _ in seeds], leaves, [seed for _, seed in seeds], allow_unused=True)
+            # A GPU's backward pass would run on a thread of its own, where what the surrogate reads is not watched.
+            with torch.autograd.set_multithreading_enabled(False):
+                grads = torch.autograd.grad([y for y, _ in seeds], leaves, [dy for _, dy in seeds], allow_unused=True)
             found = {id(leaf): lowering.expr_of(grad) for leaf, grad in zip(leaves, grads, strict=True)}
         drives, state, params = ([found.get(id(leaf), lowering.builder.lift(0)) for leaf in group] for group in groups)
-        return Program(exprs[0], exprs[1], learned, drives, state, params, **options)
+        settings = tuple(map(self.tracer.sources.value_of, lowering.settings))
+        return Program(exprs[0], exprs[1], learned, drives, state, params, settings=settings, **options)

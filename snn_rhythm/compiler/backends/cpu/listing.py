@@ -165,6 +165,8 @@ class Listing:
         def field(kind: str, index: int) -> Any:
             if kind in ("param", "stride"):
                 return self.tensor(params[index]) if kind == "param" else math.prod(params[index].shape) > 1
+            if kind == "setting":
+                return self.tensor(program.settings[index])
             if kind in ("output", "grad_output"):
                 return self.rows_of(cell.outputs[index], kind == "grad_output")
             if kind == "grad_param":

@@ -92,6 +92,7 @@ def cell_fields(program: Program, params: int, is_backward: bool) -> list[tuple[
     fields += [
         (kind, index, type_) for index in range(params) for kind, type_ in (("param", "Floats"), ("stride", "Number"))
     ]
+    fields += [("setting", index, "Floats") for index in range(len(program.settings))]
     if is_backward:
         fields += [("output", index, "Rows") for index in program.recomputed]
         fields += [("grad_param", index, "Sums") for index in program.learned]
@@ -105,6 +106,7 @@ def cell_source(program: Program, params: int, lanes: int, is_backward: bool) ->
         "literal": str,
         "constant": "constant_{}".format,
         "param": "cell.param{0}[n * cell.stride{0}]".format,
+        "setting": "cell.setting{}[0]".format,
         "flag": _flag,
         "drive": "cell.drive{}[k]".format,
         "state": "cell.state{}[n]".format,

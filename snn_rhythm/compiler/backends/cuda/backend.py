@@ -160,9 +160,10 @@ class _Run:
     def _scan(self, cell: Cell, visits: Packing) -> None:
         biases = {each.drive: self._per_pair(each.bias, visits) for each in cell.feedback}
         drives = [biases[at] if at in biases else self._picked(tap, visits) for at, tap in enumerate(cell.drives)]
+        params = (*cell.params, *cell.program.settings)
         parts = (
             self._stacked(drives, visits.pairs, self.batch),
-            self._stacked([self.tensors[param].reshape(-1).expand(cell.size) for param in cell.params], cell.size),
+            self._stacked([self.tensors[param].reshape(-1).expand(cell.size) for param in params], cell.size),
             self._stacked([self.tensors[first].flatten(1).T for first in cell.state], cell.size, self.batch),
             self._stacked([self.tensors[each.weight] for each in cell.feedback], cell.size, cell.size),
         )

@@ -85,7 +85,7 @@ def _visit_by_visit(cell: Cell, is_backward: bool) -> list[str]:
     ]
     return [
         "n = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)",
-        *(*own_neurons, _AT_NEURON, *_taken_up(program, is_backward)),
+        *(*own_neurons, _AT_NEURON, *_taken_up(cell, is_backward)),
         _rounds("tl.range(rounds, num_stages=AHEAD)", visit, is_backward),
         *(*own_neurons, *_put_down(program, is_backward, "held")),
     ]
@@ -93,7 +93,7 @@ def _visit_by_visit(cell: Cell, is_backward: bool) -> list[str]:
 
 def _step_by_step(cell: Cell, is_backward: bool) -> list[str]:
     program, spike = cell.program, cell.feedback[0].variable
-    visit = [*_taken_up(program, is_backward), *_visit(program, is_backward), *_put_down(program, is_backward, "new")]
+    visit = [*_taken_up(cell, is_backward), *_visit(program, is_backward), *_put_down(program, is_backward, "new")]
     hear, replies = [], [_load("state", spike)]
     for k, (drive, *_) in enumerate(cell.feedback):
         heard = _product(k, f"state + {spike} * per_neuron", _EARLIER, by_neuron=True)
@@ -108,11 +108,12 @@ def _rounds(loop: str, body: list[str], is_backward: bool) -> str:
     return f"for round in {loop}:\n" + _block(1, [f"t = {'rounds - 1 - ' * is_backward}round", *body])
 
 
-def _taken_up(program: Program, is_backward: bool) -> list[str]:
+def _taken_up(cell: Cell, is_backward: bool) -> list[str]:
     """The parameters and state of the neurons `n`, into registers."""
-    param = "param_{0} = tl.load(per_neuron_values + {0} * size + n, live, other=0.0)[:, None]"
+    program, param = cell.program, "{} = tl.load(per_neuron_values + {} * size + n, live, other=0.0)[:, None]"
+    names = [*map("param_{}".format, range(len(cell.params))), *map("setting_{}".format, range(len(program.settings)))]
     return [
-        *map(param.format, range(program.param_count)),
+        *(param.format(name, k) for k, name in enumerate(names)),
         *(f"held_{k} = {_load('state', k)}" for k in range(len(program.new_state))),
         *(f"total_{k} = zero" for k in range(len(program.learned) * is_backward)),
     ]
@@ -145,6 +146,7 @@ _LOADS: dict[str, Callable[[int], str]] = {
     "literal": "zero + {}".format,
     "constant": "constant_{}".format,
     "param": "param_{}".format,
+    "setting": "setting_{}".format,
     "state": "held_{}".format,
     "grad_state": "held_{}".format,
     "flag": "((tl.load(flags + pair, live, other=0) >> {}) & 1).to(tl.float32)[:, None]".format,
