@@ -2,6 +2,7 @@
 
 from snn_rhythm import neurons, surrogates
 from snn_rhythm.adapter import Adapter, Gated, Role
+from snn_rhythm.analysis.comparison import Comparison, compare
 from snn_rhythm.compiler.backends.memory import release_memory
 from snn_rhythm.conventions.gated_step import Observation
 from snn_rhythm.errors import NotFusableError, UnsupportedNeuronError
@@ -11,11 +12,13 @@ from snn_rhythm.frontends.sequential import Sequential, StreamState
 from snn_rhythm.gating.gates import gate, observe, reset, ungate
 from snn_rhythm.gating.registry import register, register_adapter
 from snn_rhythm.rhythms.rhythm import Rhythm
+from snn_rhythm.selection.loading import load_state_dict
 from snn_rhythm.selection.model_gating import gate_model, summary
 from snn_rhythm.sequence.layers import FoldTime, Pool, StateOf
 
 __all__ = [
     "Adapter",
+    "Comparison",
     "FoldTime",
     "Gated",
     "NotFusableError",
@@ -28,9 +31,11 @@ __all__ = [
     "Step",
     "StreamState",
     "UnsupportedNeuronError",
+    "compare",
     "compile",
     "gate",
     "gate_model",
+    "load_state_dict",
     "neurons",
     "observe",
     "register",

@@ -4,7 +4,6 @@
 """
 
 import argparse
-import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -66,9 +65,7 @@ def accuracy(study: Study, net: nn.Module, samples: data.Data, seed: int) -> flo
 
 def hidden_duty(net: nn.Module, x: Tensor) -> float:
     """The mean over all hidden neurons."""
-    hidden = {name: layer for name, layer in survey_by_example(net, (x,)).items() if not layer.is_output}
-    duties = [net.get_submodule(name).rhythm.mean_duty for name in hidden]
-    return statistics.fmean(duties, [math.prod(layer.features) for layer in hidden.values()])
+    return survey_by_example(net, x).hidden_duty(net)
 
 
 def main() -> None:

@@ -72,14 +72,18 @@ class Activity(NamedTuple):
         )
 
 
-@torch.enable_grad()
 def activity(model: nn.Module, x: Tensor, *, batch_dim: int = 1) -> Activity:
     """Count the work of `model(x)`, in linear maps, convolutions and LSTM cells. It needs a training step's memory.
 
     A result counts unless it goes only to neurons that are off and hold their state. Autograd finds out which: NaN
     is sent back from every variable that was updated, and unlike a true gradient no factor of zero can stop it.
     """
-    samples = x.shape[batch_dim]
+    return activity_of(model, (x,), x.shape[batch_dim])
+
+
+@torch.enable_grad()
+def activity_of(model: nn.Module, inputs: tuple[Any, ...], samples: int) -> Activity:
+    """The same for `model(*inputs)`, a call with so many `samples`."""
     layers: dict[str, LayerActivity] = defaultdict(LayerActivity)
     rates: dict[str, list[float]] = defaultdict(list)
     updated: list[tuple[Tensor, Tensor]] = []
@@ -96,7 +100,7 @@ def activity(model: nn.Module, x: Tensor, *, batch_dim: int = 1) -> Activity:
 
     twin = instrumented(model, count).requires_grad_()
     with _Products() as products:
-        twin(x)
+        twin(*inputs)
     needed: Any = [None] * len(products.calls)
     if updated and products.calls:
         values, seeds = zip(*updated, strict=True)

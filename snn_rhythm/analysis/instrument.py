@@ -2,22 +2,35 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from snn_rhythm.adapter import Gated
 from snn_rhythm.conventions.gated_step import Observation
 from snn_rhythm.gating.gates import check_gateable, observe, reset
 from snn_rhythm.gating.registry import named_neurons
-from snn_rhythm.support.private import buffers_of
+
+
+class _Detaching(TorchFunctionMode):
+    """What a training step leaves on a model is part of a graph, which `deepcopy` refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A deep copy, even in the middle of training."""
+    with _Detaching():
+        return copy.deepcopy(model)
 
 
 def working_copy(model: nn.Module) -> nn.Module:
     """A freshly reset copy in evaluation mode."""
-    # State left by a training step is part of a graph, which deepcopy refuses.
-    held = (value for module in model.modules() for value in (vars(module) | buffers_of(module)).values())
-    memo = {id(value): value.detach() for value in held if isinstance(value, Tensor) and not value.is_leaf}
-    twin = copy.deepcopy(model, memo).eval()
+    twin = copy_of(model).eval()
     reset(twin)
     return twin
 

@@ -12,6 +12,7 @@ from torch import nn
 from snn_rhythm.adapter import Gated, gated_class
 from snn_rhythm.conventions.gated_step import Observation
 from snn_rhythm.errors import UnsupportedNeuronError
+from snn_rhythm.gating.gain import remove_gains
 from snn_rhythm.gating.registry import adapter_for, supported_neurons
 from snn_rhythm.phase import PhaseTable
 from snn_rhythm.rhythms.rhythm import Rhythm
@@ -63,7 +64,8 @@ def layer_seed(seed: int, place: int) -> int:
 
 
 def ungate(model: Module) -> Module:
-    """Remove every rhythm from `model`, or from one neuron, in place, and return it."""
+    """Remove every rhythm and every gain from `model`, or from one neuron, in place, and return it."""
+    remove_gains(model)
     for neuron in [module for module in model.modules() if isinstance(module, Gated)]:
         neuron.on_ungate()
         for name in _GATE_ATTRIBUTES:

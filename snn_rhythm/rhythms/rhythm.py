@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from snn_rhythm.rhythms import exact, rules
 from snn_rhythm.rhythms.exact import Exact
-from snn_rhythm.rhythms.rules import Range, Ranges, Rounding, Steps
+from snn_rhythm.rhythms.rules import Range, Ranges, Rounding, Spacing, Steps
 from snn_rhythm.support import private
 
 Size = int | Sequence[int]
@@ -29,6 +30,8 @@ class Rhythm(nn.Module):
         seed: Equal seeds give equal rhythms in every process. PyTorch's global generator is not used.
         min_on: The fewest on-steps per cycle. 0 gives equation 7 literally, which can leave neurons never on.
         per_channel: With no `size`, make one wave per channel (axis 1 of the input), not per neuron.
+        spacing: "linear" makes every period in the range equally likely, as the paper does. "log" spreads the
+            periods evenly in their logarithm, so that there are as many from 2 to 4 as from 20 to 40.
     """
 
     WAVES = ("period", "on", "shift", "wrap")
@@ -52,9 +55,10 @@ class Rhythm(nn.Module):
         seed: int = 0,
         min_on: int = 1,
         per_channel: bool = False,
+        spacing: Spacing = "linear",
     ) -> None:
         super().__init__()
-        self.ranges = Ranges.checked(period, duty, phase)
+        self.ranges = Ranges.checked(period, duty, phase, spacing)
         self.min_on = _whole("min_on", min_on, least=0)
         self.per_channel = per_channel
         for name in Steps._fields:
@@ -218,7 +222,8 @@ class Rhythm(nn.Module):
 
     def _settings(self) -> Tensor:
         ranges = [*self.ranges.period, *self.ranges.duty, *self.ranges.phase]
-        return torch.tensor([*ranges, self.min_on, self.per_channel], dtype=torch.float64, device="cpu")
+        flags = [self.min_on, self.per_channel, self.ranges.spacing == "log"]
+        return torch.tensor([*ranges, *flags], dtype=torch.float64, device="cpu")
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -257,13 +262,15 @@ class Rhythm(nn.Module):
             self.reason = ""
 
     def _adopt(self, settings: Tensor) -> None:
+        settings = F.pad(settings, (0, len(self._settings()) - len(settings)))  # Format 2 has no spacing.
         # Settings that differ only by rounding stay as they are, since on-steps are rounded down from them.
         if not torch.allclose(
             settings.cpu().double(), self._settings(), rtol=4 * torch.finfo(settings.dtype).eps + 1e-6
         ):
-            low, high, *shares, min_on, per_channel = settings.tolist()
+            low, high, *shares, min_on, per_channel, is_log = settings.tolist()
             duty, phase = (tuple(min(share, 1.0) for share in pair) for pair in (shares[:2], shares[2:]))
-            self.ranges = Ranges.checked((round(low), round(high)), duty, phase)  # type: ignore[arg-type]
+            spacing: Spacing = "log" if round(is_log) else "linear"
+            self.ranges = Ranges.checked((round(low), round(high)), duty, phase, spacing)  # type: ignore[arg-type]
             self.min_on, self.per_channel = round(min_on), bool(round(per_channel))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 Range = float | tuple[float, float]
 Rounding = Literal["ceil", "round"]
+Spacing = Literal["linear", "log"]
 
 MAX_PERIOD = 2**31 - 1
 
@@ -32,10 +33,13 @@ class Ranges:
     period: tuple[float, float]
     duty: tuple[float, float]
     phase: tuple[float, float]
+    spacing: Spacing = "linear"
 
     @classmethod
-    def checked(cls, period: Range, duty: Range, phase: Range) -> "Ranges":
-        ranges = cls(_bounds("period", period), _bounds("duty", duty), _bounds("phase", phase))
+    def checked(cls, period: Range, duty: Range, phase: Range, spacing: Spacing = "linear") -> "Ranges":
+        ranges = cls(_bounds("period", period), _bounds("duty", duty), _bounds("phase", phase), spacing)
+        if spacing not in ("linear", "log"):
+            raise ValueError(f"spacing must be 'linear' or 'log', got {spacing!r}")
         if not all(1 <= bound <= MAX_PERIOD and bound.is_integer() for bound in ranges.period):
             raise ValueError(f"period must be a whole number of steps from 1 to {MAX_PERIOD}, got {period!r}")
         if not all(0 < bound <= 1 for bound in ranges.duty):
@@ -58,13 +62,21 @@ def _bounds(name: str, value: Any) -> tuple[float, float]:
 
 
 def sample(size: tuple[int, ...], ranges: Ranges, seed: int, min_on: int) -> Steps:
-    """Equations 7 and 9: independent uniform draws, every whole period being equally likely."""
+    """Equations 7 and 9: independent uniform draws, every whole period being equally likely.
+
+    With logarithmic spacing the periods are not drawn but dealt out, so that even a small layer has every time scale.
+    """
     generator = torch.Generator().manual_seed(seed)
 
     def uniform(low: float, high: float) -> Tensor:
         return low + (high - low) * torch.rand(size, generator=generator, dtype=torch.float64, device="cpu")
 
-    period = uniform(ranges.period[0], ranges.period[1] + 1).floor().clamp(max=ranges.period[1])
+    shortest, longest = ranges.period
+    if ranges.spacing == "log":
+        rank = uniform(0, 1).flatten().argsort(stable=True).view(size).double()
+        period = (shortest * (longest / shortest) ** ((rank + 0.5) / rank.numel())).round()
+    else:
+        period = uniform(shortest, longest + 1).floor().clamp(max=longest)
     on = (uniform(*ranges.duty) * period + _FLOOR_SLACK).floor().clamp(min=min_on).minimum(period)
     shift = (uniform(*ranges.phase) * period + _FLOOR_SLACK).floor()
     return Steps(period.long(), on.long(), shift.long())

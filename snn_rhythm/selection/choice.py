@@ -1,22 +1,20 @@
 """The rule by which `gate_model` suits a rhythm to a layer. `studies.learning` measures it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
+from snn_rhythm.rhythms.rhythm import Rhythm
+from snn_rhythm.selection.flow import Layer
+from snn_rhythm.selection.survey import Survey
+from snn_rhythm.selection.task import Task
 
-from snn_rhythm.selection.survey import Layer
+PAPER: dict[str, Any] = {"period": (10, 50), "duty": 0.1}
 
-_FEWEST_STEPS, _LONG = 4, 150
-_THIN = 16
-"""Input values per step."""
-_IMAGE, _BRIEF = 256, 50
-"""At least so many values per step, for at most so many steps: one image, shown or coded again and again."""
+_LONGEST = 256
+"""A state dict that is cast to bfloat16 keeps periods up to this."""
 _CHANNELS_ON = 4
 """With fewer on at a time, a wave per channel leaves steps at which the whole layer is deaf."""
-
-_SPARSE: dict[str, Any] = {"period": (10, 50), "duty": 0.1}
-_SHORT_PERIODS = (4, 12)
 
 
 class Choice(NamedTuple):
@@ -25,36 +23,58 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose(layer: Layer, given: Mapping[str, Any]) -> Choice:
+def choose(layer: Layer, found: Survey, given: Mapping[str, Any]) -> Choice:
     """For a layer that is to have a rhythm. The user's `given` settings win."""
-    if layer.steps is None:
-        return Choice({**_SPARSE, **given}, "your settings")
-    chosen, reason = Choice(_SPARSE, "your settings")
-    if "duty" not in given:
-        chosen, reason = _suited(layer, layer.steps, may_stay_open="period" not in given)
-    if chosen is None:
-        return Choice(None, reason)
-    # Every neuron gets two cycles at least.
-    longest = max(2, layer.steps // 2)
-    settings = {**chosen, "period": tuple(min(bound, longest) for bound in chosen["period"]), **given}
+    if layer.batch_axis and layer.features is not None and len(layer.features) == 1:
+        return Choice(None, "its samples lie along its last axis, where the rhythm would go")
+    if layer.steps is None or given.keys() & {"period", "duty"}:
+        settings, reason = _cut_to(layer.steps, PAPER), "your settings"
+    else:
+        chosen, reason = _suited(layer, layer.steps, found)
+        if chosen is None:
+            return Choice(None, reason)
+        settings = chosen
+    settings = {**settings, **given}
     if layer.features is not None and len(layer.features) > 2:
-        settings.setdefault("per_channel", bool(layer.features[0] * np.mean(settings["duty"]) >= _CHANNELS_ON))
+        settings.setdefault("per_channel", bool(layer.features[0] * _mean_duty(settings) >= _CHANNELS_ON))
     return Choice(settings, reason)
 
 
-def _suited(layer: Layer, steps: int, may_stay_open: bool) -> Choice:
-    def gentle(low: float, high: float, reason: str) -> Choice:
-        return Choice({"period": _SHORT_PERIODS, "duty": (low, high)}, reason)
+def ladder(layer: Layer) -> dict[str, dict[str, Any]]:
+    """The settings that `compare` tries beside the rule's, from the gentlest to the paper's."""
+    is_first = layer.hears_input
+    rungs = {
+        "gentle": time_scales(1, 2 if is_first else 4),
+        "moderate": time_scales(1, 4 if is_first else 16),
+        "sparse": time_scales(3, 32) if is_first else time_scales(6, 64),
+        "paper": PAPER,
+    }
+    return {name: _cut_to(layer.steps, settings) for name, settings in rungs.items()}
 
-    is_thin = layer.values_per_step is not None and layer.values_per_step <= _THIN and not layer.has_events
-    if steps < _FEWEST_STEPS and may_stay_open:
+
+def time_scales(shortest: float, longest: float) -> dict[str, Any]:
+    """Settings for periods spread evenly in their logarithm, with one on-step in each, or in each ten steps."""
+    low, high = (min(max(1, round(bound)), _LONGEST) for bound in (shortest, longest))
+    return {"period": (min(low, high), high), "duty": 0.1, "spacing": "log"}
+
+
+def _cut_to(steps: int | None, settings: dict[str, Any]) -> dict[str, Any]:
+    """Every neuron gets two cycles at least."""
+    longest = math.inf if steps is None else max(2, steps // 2)
+    return {**settings, "period": tuple(min(bound, longest) for bound in settings["period"])}
+
+
+def _suited(layer: Layer, steps: int, found: Survey) -> Choice:
+    if found.task in (Task.STEP_VALUES, Task.LAST_VALUE):
+        return Choice(None, f"the model {'seems to give' if found.is_task_guessed else 'gives'} {found.task.value}")
+    if layer.lacks_gain:
+        return Choice(None, "what reads its spikes cannot be given a gain")
+    depth = 1 if layer.hears_input else 2
+    settings = time_scales(depth * steps / 100, depth * steps / 8)
+    if steps < 12:
         return Choice(None, f"{steps} steps are too few for a rhythm")
-    if steps >= _LONG and (is_thin or layer.has_still_input):
-        return Choice(_SPARSE, f"{steps} steps that each say little")
-    if layer.has_still_input:
-        return gentle(0.3, 1.0, f"a still input for {steps} steps")
-    if not layer.hears_input:
-        return gentle(0.3, 0.75, f"{steps} steps that each say much")
-    if may_stay_open and not ((layer.values_per_step or 0) >= _IMAGE and steps <= _BRIEF):
-        return Choice(None, "a first layer must hear every step of this input")
-    return gentle(0.5, 1.0, "a first layer must hear most steps of this input")
+    return Choice(settings, f"the time scales of {steps} steps")
+
+
+def _mean_duty(settings: Mapping[str, Any]) -> float:
+    return Rhythm(1000, **{key: value for key, value in settings.items() if key != "per_channel"}).mean_duty
