@@ -91,6 +91,19 @@ _library.impl(aten._efficientzerotensor.default, _made_here(torch.zeros), "Priva
 _library.impl(aten._copy_from.default, lambda source, target, _=False: target.copy_(source), "PrivateUse1")
 
 
+def _product_in_half_precision(a, b):
+    half = torch.get_autocast_dtype(DEVICE.type)
+    with torch.autocast(DEVICE.type, enabled=False):
+        return a.to(half) @ b.to(half)
+
+
+# Autocast does to matrix products what it does on a GPU, and leaves the rest alone.
+_fallbacks = torch.library.Library("_", "IMPL")
+_fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for _func in (aten.mm.default, aten.matmul.default):
+    _library.impl(_func, _product_in_half_precision, "AutocastPrivateUse1")
+
+
 def launch(kernel, grid, *args, real=launching.launch, **constants):
     """Also notes each launch, for `test_triton.py` to repeat with the compiler."""
     assert all(arg.device == args[0].device and arg.is_contiguous() for arg in args if torch.is_tensor(arg))

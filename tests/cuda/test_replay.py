@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,7 @@ import snntorch as snn
 import torch
 from devices import INTERPRETED, needs_gpu
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import snn_rhythm as sr
@@ -24,6 +27,7 @@ DEVICE = "pretend" if INTERPRETED else "cuda"
 @pytest.fixture(autouse=True)
 def recorded_at_the_second_call(monkeypatch):
     monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", 1)
+    monkeypatch.setattr(replay, "_has_failed", threading.Event())
     sr.release_memory()
     if INTERPRETED:
         import pretend
@@ -36,7 +40,7 @@ def recorded_at_the_second_call(monkeypatch):
 
 def twins(*more):
     """A network that has run once, and its plain loop."""
-    more = more or ([] if INTERPRETED else [snn.RLeaky(0.9, linear_features=2, threshold=0.2)])
+    more = more or ([] if INTERPRETED else [recurrent()])
     net = sr.Sequential(nn.Linear(3, 4), snn.Leaky(0.9, 0.5, learn_beta=True), nn.Linear(4, 2), *more, engine="fused")
     net = sr.gate_model(net, period=(2, 4), duty=0.5).to(DEVICE)
     plain = copy.deepcopy(net)
@@ -126,6 +130,52 @@ def test_without_memory_for_a_graph_the_kernels_are_launched(monkeypatch):
     (net, plain), x = twins(), sample()
     monkeypatch.setattr(replay, "recorded", exhausted)
     assert_close([net(x)], [plain(x)])
+
+
+def test_a_recording_that_fails_warns_once_and_training_goes_on(monkeypatch):
+    def broken(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    pairs, x = [twins(), twins()], sample()
+    monkeypatch.setattr(replay, "recorded", broken)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for net, plain in pairs * 3:
+            assert_close(gradients(net, net(x)), gradients(plain, plain(x)))
+    assert ["not permitted" in str(each.message) for each in caught if "snn_rhythm" in str(each.message)] == [True]
+    assert not recordings()
+
+
+def recurrent():
+    return snn.RLeaky(0.9, linear_features=2, threshold=0.2)
+
+
+def test_no_graph_calls_cublas(monkeypatch):
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names.add(func.overloadpacket.__name__)
+            return func(*args, **kwargs or {})
+
+    def noting(passes, device, record=replay.recorded):
+        with Noting():
+            for work in passes:
+                work()
+        return record(passes, device)
+
+    net, names = twins(recurrent())[0], set()
+    monkeypatch.setattr(replay, "recorded", noting)
+    net(sample())
+    assert "index_add_" in names  # The backward pass was seen.
+    assert not names & {"mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv", "dot", "matmul", "linear"}
+
+
+@on_a_card
+def test_a_graph_outlives_another():
+    (net, plain), other, x = twins(), twins()[0], sample()
+    gradients(net, net(x)), gradients(other, other(x))
+    del other
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert_close(gradients(net, net(x)), gradients(plain, plain(x)))
 
 
 @on_a_card

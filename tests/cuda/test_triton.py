@@ -15,6 +15,11 @@ import torch
 triton = pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
+SUITES = [
+    *("engines/test_parity.py", "engines/test_operations.py", "engines/test_pooling.py"),
+    *("cuda/on_the_pretend_device.py", "cuda/test_devices.py", "cuda/test_replay.py"),
+]
+"""These run on the pretend device."""
 
 
 class StandInDriver:
@@ -53,10 +58,7 @@ def distinct_launches(log):
 def test_the_kernels_are_right_and_launch_without_spills(tmp_path):
     from snn_rhythm.compiler.backends.cuda.launching import launch
 
-    log, suites = (
-        tmp_path / "launches",
-        [HERE.parent / "engines/test_parity.py", HERE / "on_the_pretend_device.py", HERE / "test_replay.py"],
-    )
+    log, suites = tmp_path / "launches", [HERE.parent / name for name in SUITES]
     environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "SNN_RHYTHM_LAUNCHES": str(log)}
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *suites]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)

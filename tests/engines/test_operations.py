@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from devices import INTERPRETED
+from devices import on_the_cpu
 from torch import nn
 from torch.nn import functional as F
 
@@ -100,7 +100,7 @@ def test_values_and_gradients(name, device):
     torch.testing.assert_close(*run(FUNCTIONS[name], device), rtol=2e-5, atol=2e-5)
 
 
-@pytest.mark.skipif(INTERPRETED, reason="the tables are the same on every device")
+@on_the_cpu
 def test_every_lowered_operation_is_among_them(monkeypatch):
     used = set()
 
@@ -177,6 +177,7 @@ def test_a_setting_is_passed_to_the_kernel_at_each_call(name, device, monkeypatc
     assert [each.constants for each in lowerings] == [[]]
 
 
+@on_the_cpu
 @pytest.mark.parametrize("name", FIXED)
 def test_a_setting_that_the_kernel_cannot_take_is_guarded(name):
     assert_follows_edits(*FIXED[name], "cpu")

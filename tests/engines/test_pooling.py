@@ -1,8 +1,11 @@
 """`Pool`, `lengths=`, `batch_first`, and streams."""
 
+import copy
+
 import pytest
 import snntorch as snn
 import torch
+from devices import INTERPRETED, on_the_cpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -16,7 +19,7 @@ BY_HAND = {
     "max": lambda y: y.max(0).values,
     "last": lambda y: y[-1],
 }
-engines = pytest.mark.parametrize("engine", ["fused", "reference"])
+engines = pytest.mark.parametrize("engine", ["fused"] if INTERPRETED else ["fused", "reference"])
 
 
 def layers(ending="readout"):
@@ -31,17 +34,17 @@ def inputs(steps=11, batch=4):
 
 
 def with_gradients(y, net):
-    parts = y if isinstance(y, tuple) else (y,)
+    parts = [part.cpu() for part in (y if isinstance(y, tuple) else (y,))]
     loss = sum((part * torch.linspace(-1, 2, part.numel()).view(part.shape)).sum() for part in parts)
-    return parts, torch.autograd.grad(loss, list(net.parameters()))
+    return parts, [grad.cpu() for grad in torch.autograd.grad(loss, list(net.parameters()))]
 
 
 @engines
 @pytest.mark.parametrize("ending", ["readout", "spikes", "both"])
 @pytest.mark.parametrize("kind", BY_HAND)
-@settings(max_examples=4)
+@settings(max_examples=2 if INTERPRETED else 4)
 @given(lengths=st.none() | st.lists(st.integers(1, 11), min_size=4, max_size=4), batch_first=st.booleans())
-def test_each_sample_gets_what_it_would_get_alone(engine, ending, kind, lengths, batch_first):
+def test_each_sample_gets_what_it_would_get_alone(device, engine, ending, kind, lengths, batch_first):
     net, x = sr.Sequential(*layers(ending), sr.Pool(kind), engine=engine, batch_first=batch_first), inputs()
     plain, alone = sr.Sequential(*net[:-1], engine="reference"), []
     for sample, length in enumerate(lengths or [11] * 4):
@@ -49,18 +52,19 @@ def test_each_sample_gets_what_it_would_get_alone(engine, ending, kind, lengths,
         alone.append([BY_HAND[kind](part) for part in (y if isinstance(y, tuple) else (y,))])
         x[length:, sample] = torch.nan
     expected = tuple(torch.cat(parts) for parts in zip(*alone, strict=True))
-    y = net(x.transpose(0, 1) if batch_first else x, lengths=lengths)
-    torch.testing.assert_close(with_gradients(y, net), with_gradients(expected, net), rtol=1e-4, atol=1e-4)
+    moved = copy.deepcopy(net).to(device)
+    y = moved((x.transpose(0, 1) if batch_first else x).to(device), lengths=lengths)
+    torch.testing.assert_close(with_gradients(y, moved), with_gradients(expected, net), rtol=1e-4, atol=1e-4)
 
 
 @engines
-def test_without_a_pool_the_output_is_zero_after_each_end(engine):
-    net = sr.Sequential(*layers(), engine=engine, batch_first=True)
+def test_without_a_pool_the_output_is_zero_after_each_end(device, engine):
+    net, x = sr.Sequential(*layers(), engine=engine, batch_first=True).to(device), inputs().transpose(0, 1).to(device)
     expected = sr.Sequential(*layers(), engine="reference")(inputs()).transpose(0, 1).clone()
     expected[1, 3:] = 0
-    torch.testing.assert_close(net(inputs().transpose(0, 1), [11, 3, 11, 11]), expected)
-    head, state = net.stream(inputs().transpose(0, 1)[:, :5])
-    torch.testing.assert_close(head[0], expected[0, :5])
+    torch.testing.assert_close(net(x, [11, 3, 11, 11]).cpu(), expected)
+    head, state = net.stream(x[:, :5])
+    torch.testing.assert_close(head[0].cpu(), expected[0, :5])
     assert state.t == 5
 
 
@@ -72,6 +76,7 @@ def test_padding_reaches_no_statistics():
         sr.Sequential(norm, *layers())(x, lengths=[2, 1, 1, 1])
 
 
+@on_the_cpu
 @pytest.mark.parametrize("kind", ["mean", "max"])
 def test_the_pooled_sequence_is_never_stored(monkeypatch, kind):
     net, sizes, empty = (
@@ -103,6 +108,7 @@ def test_bad_use_is_named():
         sr.Sequential(*layers("both"), nn.Linear(7, 2))(inputs())
 
 
+@on_the_cpu
 @pytest.mark.parametrize(
     "neuron",
     [lambda: snn.Leaky(0.9, 0.3), lambda: snn.RLeaky(0.8, linear_features=7), lambda: sr.neurons.ALIF(7, tau_mem=2.0)],
@@ -126,6 +132,7 @@ def test_a_long_stream_is_right_and_keeps_few_schedules(neuron, chunk):
     torch.testing.assert_close((torch.cat(parts), state), net.stream(x, first), rtol=1e-4, atol=1e-4)
 
 
+@on_the_cpu
 def test_denormals_are_flushed_only_inside_the_kernels():
     x = torch.zeros(135, 1, 1)
     x[0] = 1

@@ -1,4 +1,4 @@
-"""The `Backend` for CUDA: a circuit runs node by node, each over the whole sequence."""
+"""This is the `Backend` for CUDA. It runs a circuit node by node, each over the whole sequence."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from triton import cdiv
 
 from snn_rhythm.compiler.backends.cuda import source
 from snn_rhythm.compiler.backends.cuda.functions import LANES, BlockProduct, CellKernels, Scan
+from snn_rhythm.compiler.backends.cuda.launching import blocks
 from snn_rhythm.compiler.backends.cuda.packing import Packing
 from snn_rhythm.compiler.backends.cuda.replay import Replays
 from snn_rhythm.compiler.ir.circuit import (
@@ -36,9 +36,9 @@ HAS_DELAYS = False
 NEEDS_EXACT_WINDOWS = True
 
 _CUBLAS_COST, _MOVE_COST = 0.15, 10
-"""Of a weight in cuBLAS, and of packing or unpacking a neuron, relative to a weight in the block product on an H100."""
+"""A weight in cuBLAS, and packing or unpacking a neuron, cost this many weights in the block product on an H100."""
 _SPLITTING = 2.5e6
-"""And the host's time for making two circuits of one, for each step of a typical sequence."""
+"""Making two circuits of one costs the host as much as this many, for each step of a typical sequence."""
 
 
 def takes_routes(branches: int) -> bool:
@@ -50,7 +50,7 @@ def prefers_pytorch(node: Product | Convolution, senders: float, receivers: floa
     if isinstance(node, Convolution):
         return True
     outputs, inputs = node.weight.shape
-    ours = senders * receivers * outputs * inputs * cdiv(batch, LANES) * LANES
+    ours = senders * receivers * outputs * inputs * blocks(batch, LANES) * LANES
     return ours > batch * (_CUBLAS_COST * outputs * inputs + _MOVE_COST * (outputs + inputs)) + _SPLITTING
 
 
@@ -82,14 +82,16 @@ class CudaKernel:
 
 
 class _Prepared:
-    """A circuit's tables for one window."""
+    """Holds a circuit's tables for one window."""
 
     def __init__(self, circuit: Circuit, sources: dict[Cell, str], window: Window) -> None:
         self.circuit, self.device = circuit, circuit.results[0].device
-        by_mask = {mask: Packing(window, mask, self.device) for mask in {*circuit.masks.values()}}
+        by_mask = {mask: Packing.of(window, mask, self.device) for mask in {*circuit.masks.values()}}
         self.packings = {part: by_mask[mask] for part, mask in circuit.masks.items()}
         self.cells = {cell: _kernels_of(cell, code, self.packings[cell], window) for cell, code in sources.items()}
         self.noises = [node for node in circuit.nodes if isinstance(node, Noise)]
+        with torch.inference_mode(False):
+            self.zero, self._one = torch.arange(2, dtype=torch.float32, device=self.device)
         edges = sum(
             math.prod(value.shape) * window.steps**value.is_sequence for value in (*circuit.tensors, *circuit.results)
         )
@@ -97,15 +99,15 @@ class _Prepared:
         self.size = 4 * (edges + inside)
 
     def noise(self, is_noisy: bool) -> list[Tensor]:
-        """Dropout's packed factors. They are drawn beforehand, so that `compute` can be repeated."""
-        factors = []
-        for node in self.noises:
-            ones = torch.ones(self.packings[node].pairs, self.circuit.batch, dtype=torch.float32, device=self.device)
-            factors.append(F.dropout(ones, node.probability * is_noisy))
-        return factors
+        """Draw dropout's packed factors. This is done beforehand, so that `compute` can be repeated."""
+        shapes = [(self.packings[node].pairs, self.circuit.batch) for node in self.noises]
+        return [
+            F.dropout(self._one.expand(shape), node.probability * is_noisy)
+            for node, shape in zip(self.noises, shapes, strict=True)
+        ]
 
     def compute(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The circuit's results, from its tensors and then the `noise`."""
+        """Compute the circuit's results from its tensors and then the `noise`."""
         circuit, names = self.circuit, (*self.circuit.tensors, *(node.output for node in self.noises))
         run = _Run(self, dict(zip(names, tensors, strict=True)))
         for node in circuit.nodes:
@@ -122,11 +124,11 @@ def _kernels_of(cell: Cell, code: str, visits: Packing, window: Window) -> CellK
 
 
 class _Run:
-    """The packed values of one call."""
+    """Holds the packed values of one call."""
 
     def __init__(self, prepared: _Prepared, tensors: Env) -> None:
         self.cells, self.packings, self.tensors = prepared.cells, prepared.packings, tensors
-        self.batch, self.blank = prepared.circuit.batch, torch.zeros((), dtype=torch.float32, device=prepared.device)
+        self.batch, self.zero = prepared.circuit.batch, prepared.zero
         self.packed: Env = {}
         self.results: Env = {}
 
@@ -151,7 +153,7 @@ class _Run:
                 assert_never(node)
 
     def _per_pair(self, bias: Value | None, packing: Packing) -> Tensor:
-        values = self.blank if bias is None else self.tensors[bias].index_select(0, packing.neuron)[:, None]
+        values = self.zero if bias is None else self.tensors[bias].index_select(0, packing.neuron)[:, None]
         return values.expand(packing.pairs, self.batch)
 
     def _picked(self, tap: Tap, packing: Packing) -> Tensor:
@@ -176,7 +178,7 @@ class _Run:
                 self.results[last] = state[at].T.contiguous().view(last.shape)
 
     def _stacked(self, tensors: list[Tensor], *shape: int) -> Tensor:
-        """Without a copy for one tensor, and [0, *shape] for none."""
+        """Stack `tensors`. One alone is not copied, and none give [0, *shape]."""
         if not tensors:
-            return self.blank.new_empty(0, *shape)
+            return self.zero.new_empty(0, *shape)
         return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)

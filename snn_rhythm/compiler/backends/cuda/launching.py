@@ -1,8 +1,13 @@
-"""The one place where a Triton kernel is launched."""
+"""Every Triton kernel is launched from here."""
 
 from typing import Any
 
 import torch
+
+
+def blocks(count: int, size: int) -> int:
+    """Count the blocks of `size` that cover `count`. On the host, `triton.cdiv` takes many times as long."""
+    return -(-count // size)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

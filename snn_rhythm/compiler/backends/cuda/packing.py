@@ -1,4 +1,4 @@
-"""A mask's schedule on the device, and the moves between dense data and packed data, [pairs, B]."""
+"""Moves data between its dense form, [T, B, size], and its packed form, [pairs, B], which has no off neurons."""
 
 import functools
 from typing import Any
@@ -18,17 +18,25 @@ _TILE = 32
 
 
 class Packing:
-    """Its tables are made on the host and copied without waiting, once per window."""
+    """Holds a schedule on the device. Its tables are made on the host, once per window, and copied without waiting."""
 
-    def __init__(self, window: Window, mask: Mask, device: torch.device) -> None:
-        self.steps, self.size, self.device = window.steps, mask.size, device
-        is_dense = isinstance(mask, Everyone)
-        schedule = Schedule.of(np.ones((self.steps, self.size), dtype=bool)) if is_dense else window.schedules[mask]
+    def __init__(self, schedule: Schedule, size: int, device: torch.device) -> None:
+        self.steps, self.size, self.device = len(schedule.starts) - 1, size, device
         counts = np.diff(schedule.starts)
         self.pairs, self.widest = len(schedule.neurons), int(counts.max())
         self._step, self._neuron = np.repeat(np.arange(self.steps), counts), schedule.neurons
-        self.starts, self.neuron, self.step = map(self.on_device, (schedule.starts, self._neuron, self._step))
+        self.starts, self.neuron = self.on_device(schedule.starts), self.on_device(self._neuron)
         self._rows: dict[tuple[Packing, Index | None], Tensor] = {}
+
+    @classmethod
+    def of(cls, window: Window, mask: Mask, device: torch.device) -> "Packing":
+        is_dense = isinstance(mask, Everyone)
+        return cls(_everyone(window.steps, mask.size) if is_dense else window.schedules[mask], mask.size, device)
+
+    @functools.cached_property
+    def everyone_once(self) -> "Packing":
+        """This packs one step at which all neurons are on, as a state is."""
+        return Packing(_everyone(1, self.size), self.size, self.device)
 
     @torch.inference_mode(False)
     def on_device(self, table: np.ndarray) -> Tensor:
@@ -36,7 +44,7 @@ class Packing:
 
     @functools.cached_property
     def visits(self) -> Tensor:
-        """int32 [most visits, size]: the pair of each neuron's k-th visit, or -1."""
+        """This table, int32 [most visits, size], holds the pair of each neuron's k-th visit, or -1."""
         order = np.argsort(self._neuron, kind="stable")
         neurons = self._neuron[order]
         turns = np.arange(self.pairs) - np.searchsorted(neurons, neurons)
@@ -46,7 +54,7 @@ class Packing:
 
     @functools.cached_property
     def places(self) -> Tensor:
-        """int32 [steps, size]: the pair of each step and neuron, or -1."""
+        """This table, int32 [steps, size], holds the pair of each step and neuron, or -1."""
         return self.on_device(self._places(self.size, -1))
 
     def _places(self, columns: int, absent: int) -> np.ndarray:
@@ -55,15 +63,15 @@ class Packing:
         return table
 
     def pack(self, dense: Tensor) -> Tensor:
-        """From [T, B, size], or from [1, B, size] for the same at every step."""
+        """Pack [T, B, size], or [1, B, size] if it is the same at every step."""
         return _Move.apply(dense, self, True)
 
     def unpack(self, values: Tensor) -> Tensor:
-        """To [T, B, size], with zeros for the pairs that it does not have."""
+        """Unpack to [T, B, size], with zeros for the pairs that the schedule does not have."""
         return _Move.apply(values, self, False)
 
     def pick(self, values: Tensor, source: "Packing", index: Index | None) -> Tensor:
-        """Its own rows, from `values` that are packed as `source` is."""
+        """Take this packing's rows from `values`, which are packed as `source` is."""
         if source is self and index is None:
             return values
         if (source, index) not in self._rows:
@@ -72,6 +80,10 @@ class Packing:
                 rows[self._step, self._neuron if index is None else index.sources[self._neuron]]
             )
         return torch.cat([values, values.new_zeros(1, values.shape[1])]).index_select(0, self._rows[source, index])
+
+
+def _everyone(steps: int, size: int) -> Schedule:
+    return Schedule.of(np.ones((steps, size), dtype=bool))
 
 
 class _Move(torch.autograd.Function):
@@ -84,7 +96,7 @@ class _Move(torch.autograd.Function):
             dense, values = given.contiguous(), given.new_empty(packing.pairs, batch)
         else:
             dense, values = given.new_empty(packing.steps, batch, packing.size), given.contiguous()
-        grid = packing.steps * triton.cdiv(packing.size, _TILE), triton.cdiv(batch, _TILE)
+        grid = packing.steps * launching.blocks(packing.size, _TILE), launching.blocks(batch, _TILE)
         sizes = batch * packing.size * (len(dense) > 1), packing.size, batch
         launching.launch(move, grid, dense, values, packing.places, *sizes, PACKS=packs, TILE=_TILE)
         return values if packs else dense

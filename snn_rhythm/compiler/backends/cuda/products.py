@@ -1,4 +1,4 @@
-"""Products over the block of a weight matrix that joins the senders that are on to the receivers that are on.
+"""These products use only the block of a weight matrix that joins the senders and receivers that are on.
 
 Everything is float32, with IEEE products: TF32 would move spikes across their thresholds.
 """
@@ -27,7 +27,10 @@ def block_product(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, LANES]: what `receivers` hear from the pairs `first` to `end`. `values` has a row per pair or neuron."""
+    """Return what `receivers` hear from the pairs `first` to `end`, [ROWS, LANES].
+
+    `values` has a row per neuron if `BY_NEURON`, and otherwise a row per pair.
+    """
     total = tl.zeros([ROWS, LANES], tl.float32)
     for start in range(first, end, ROWS):
         pairs = start + tl.arange(0, ROWS)
@@ -89,7 +92,7 @@ def weight_gradient(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """The grid is (steps - DELAY, blocks of receivers, blocks of senders). Receivers hear `DELAY` steps late."""
+    """The grid is (steps, blocks of receivers, blocks of senders). Receivers hear `DELAY` steps late."""
     t = tl.program_id(0)
     first_row = tl.load(receiver_starts + t + DELAY) + tl.program_id(1) * ROWS
     first_column = tl.load(sender_starts + t) + tl.program_id(2) * ROWS

@@ -1,8 +1,14 @@
-"""Replays a circuit's launches as two CUDA graphs. For most networks, launching takes longer than computing."""
+"""Replays a circuit's launches as two CUDA graphs. For most networks, launching takes longer than computing.
 
+A graph must never call cuBLAS. PyTorch keeps one cuBLAS workspace per stream, and frees it when any graph that was
+captured on that stream is destroyed, while the others still point to it (its issue 193402).
+"""
+
+import contextlib
 import functools
 import gc
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,28 +20,30 @@ from snn_rhythm.compiler.backends import memory
 from snn_rhythm.support import private
 
 Compute = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-"""From float32 tensors to others, with no chance in it and no other effect."""
+"""Maps float32 tensors to others. It draws no random numbers and has no side effects."""
 
 CALLS_BEFORE_RECORDING = 8
-"""Recording costs about as much, and sequences of ever new lengths would never repay it."""
+"""Recording costs about as much as this many calls, and sequences of ever new lengths would never repay it."""
 _CALLS_BEFORE_RETRYING = 1000
 _MOST_BYTES = 320 << 20
-"""Of a circuit's values. With more, the card takes longer than the host anyway."""
+"""A circuit whose values take more is not recorded, since the card then takes longer than the host anyway."""
 _SHARE_OF_THE_CARD = 1 / 32
-"""For the values of all recordings together. With tapes and gradients, they hold about three times that."""
+"""The values of all recordings may take this share. With tapes and gradients, they hold about three times that."""
 
 _lock = threading.RLock()
+_has_failed = threading.Event()
+"""Once a recording has failed for any reason but lack of memory, the process makes no more."""
 
 
 class Replays:
-    """The recordings of one computation, whose values take `size` bytes."""
+    """Keeps the recordings of one computation, whose values take `size` bytes."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._calls: Counter[Any] = Counter()
 
     def run(self, compute: Compute, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """`compute(tensors)`, differentiably."""
+        """Return `compute(tensors)`, differentiably."""
         device = tensors[0].device
         if self.size > _MOST_BYTES or (stream := usable_stream(device)) is None:
             return compute(tensors)
@@ -44,7 +52,7 @@ class Replays:
         recording = memory.recordings.get(self, {}).get(form)
         if recording is None:
             self._calls[form] += 1
-            if self._calls[form] <= CALLS_BEFORE_RECORDING or not self._has_room(device):
+            if self._calls[form] <= CALLS_BEFORE_RECORDING or _has_failed.is_set() or not self._has_room(device):
                 return compute(tensors)
             self._calls[form] = 0
             try:
@@ -52,8 +60,11 @@ class Replays:
                     recording = memory.recordings.setdefault(self, {})[form] = Recording(compute, tensors)
             except torch.OutOfMemoryError:  # A graph cannot use the memory that PyTorch has cached.
                 self._calls[form] = -_CALLS_BEFORE_RETRYING
-                return compute(tensors)
-        return _Replayed.apply(recording, *tensors)
+            except Exception as error:
+                _has_failed.set()
+                message = f"snn_rhythm goes on without CUDA graphs, since recording one failed with {error!r}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return compute(tensors) if recording is None else _Replayed.apply(recording, *tensors)
 
     def _has_room(self, device: torch.device) -> bool:
         with _lock:
@@ -62,7 +73,7 @@ class Replays:
 
 
 class Recording:
-    """A forward and a backward graph. They read and write fixed addresses, so they have the tape of one call only."""
+    """Holds a forward and a backward graph. They use fixed addresses, so they have the tape of one call only."""
 
     def __init__(self, compute: Compute, tensors: Sequence[Tensor]) -> None:
         self._compute, is_learning = compute, torch.is_grad_enabled()
@@ -82,7 +93,7 @@ class Recording:
         return _copies(self._results)
 
     def backward(self, seeds: Sequence[Tensor]) -> list[Tensor | None]:
-        """The gradients of the `taped_call`'s tensors. It uses the tape up."""
+        """Return the gradients of the `taped_call`'s tensors. This uses the tape up."""
         _copy(self._seeds, [seed for seed, is_used in zip(seeds, self.is_differentiable, strict=True) if is_used])
         self._replays[1]()
         self.taped_call = None
@@ -126,7 +137,7 @@ class _Replayed(torch.autograd.Function):
 
 
 def _copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
-    """In one launch, which needs both sides laid out alike."""
+    """Copy all in one launch, which needs both sides to be laid out alike."""
     if targets:
         private.copy_each(targets, [source.contiguous() for source in sources])
 
@@ -138,7 +149,7 @@ def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def usable_stream(device: torch.device) -> object:
-    """The current stream, or None if something must see each launch or each saved tensor."""
+    """Return the current stream, or None if something must see each launch or each saved tensor."""
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing() or private.has_saved_tensor_hooks():
         return None
     if torch.is_anomaly_enabled() or torch.are_deterministic_algorithms_enabled():
@@ -151,30 +162,36 @@ def total_memory(device: torch.device) -> int:
 
 
 def recorded(passes: list[Callable[[], None]], device: torch.device) -> list[Callable[[], None]]:
-    """For each pass, a function that repeats its launches. They share their memory, so they must keep their order."""
+    """Return a function for each pass that repeats its launches. They share memory, so they must keep their order."""
     own, side = torch.cuda.current_stream(device), _side_stream(device)
-    graphs, pool, was_collecting = (
-        [torch.cuda.CUDAGraph() for _ in passes],
-        torch.cuda.graph_pool_handle(),
-        gc.isenabled(),
-    )
+    pool, was_collecting = torch.cuda.graph_pool_handle(), gc.isenabled()
     side.wait_stream(own)
     gc.disable()  # It might destroy an older graph, which CUDA forbids during a capture.
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
-            for work in passes:  # Neither Triton nor cuBLAS can set itself up during a capture.
+            for work in passes:  # Triton cannot compile or load a kernel during a capture.
                 work()
-            for graph, work in zip(graphs, passes, strict=True):
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    work()
-                finally:
-                    graph.capture_end()
+            try:
+                return [_captured(work, pool).replay for work in passes]
+            except Exception:
+                # Older releases of PyTorch refuse to draw random numbers until some capture has ended well.
+                with contextlib.suppress(Exception):
+                    _captured(lambda: torch.zeros(1, device=device), torch.cuda.graph_pool_handle())
+                raise
     finally:
         own.wait_stream(side)
         if was_collecting:
             gc.enable()
-    return [graph.replay for graph in graphs]
+
+
+def _captured(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        work()
+    finally:
+        graph.capture_end()
+    return graph
 
 
 @functools.cache

@@ -62,7 +62,7 @@ _NOW, _EARLIER = ("neuron", "first", "end"), ("earlier", "earlier_first", "earli
 
 
 def source_of(cell: Cell) -> str:
-    """Of a module with `forward` and `backward`. In the latter, `state` and `drives` hold gradients."""
+    """Write a module with the kernels `forward` and `backward`. In the latter, `state` and `drives` hold gradients."""
     source = _HEADER
     for name, arrays in {"forward": "outputs", "backward": "grad_outputs, grad_per_neuron"}.items():
         constants = [f"constant_{k} = tl.load(constants + {k})" for k in range(len(cell.program.constants))]
@@ -87,13 +87,13 @@ def _visit_by_visit(cell: Cell, is_backward: bool) -> list[str]:
         "n = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)",
         *(*own_neurons, _AT_NEURON, *_taken_up(cell, is_backward)),
         _rounds("tl.range(rounds, num_stages=AHEAD)", visit, is_backward),
-        *(*own_neurons, *_put_down(program, is_backward, "held")),
+        *(*own_neurons, *_put_down(cell, is_backward, "held")),
     ]
 
 
 def _step_by_step(cell: Cell, is_backward: bool) -> list[str]:
     program, spike = cell.program, cell.feedback[0].variable
-    visit = [*_taken_up(cell, is_backward), *_visit(program, is_backward), *_put_down(program, is_backward, "new")]
+    visit = [*_taken_up(cell, is_backward), *_visit(program, is_backward), *_put_down(cell, is_backward, "new")]
     hear, replies = [], [_load("state", spike)]
     for k, (drive, *_) in enumerate(cell.feedback):
         heard = _product(k, f"state + {spike} * per_neuron", _EARLIER, by_neuron=True)
@@ -109,7 +109,7 @@ def _rounds(loop: str, body: list[str], is_backward: bool) -> str:
 
 
 def _taken_up(cell: Cell, is_backward: bool) -> list[str]:
-    """The parameters and state of the neurons `n`, into registers."""
+    """Load the parameters and the state of the neurons `n` into registers."""
     program, param = cell.program, "{} = tl.load(per_neuron_values + {} * size + n, live, other=0.0)[:, None]"
     names = [*map("param_{}".format, range(len(cell.params))), *map("setting_{}".format, range(len(program.settings)))]
     return [
@@ -120,7 +120,7 @@ def _taken_up(cell: Cell, is_backward: bool) -> list[str]:
 
 
 def _visit(program: Program, is_backward: bool) -> list[str]:
-    """From `held_k` to `new_k`. Going backward, the parameters' gradients are added to `total_k`."""
+    """Compute `new_k` from `held_k`. Going backward, the parameters' gradients are added to `total_k`."""
     state = [f"new_{k} = {{}}" for k in range(len(program.new_state))]
     if not is_backward:
         stores = [*zip(state, program.new_state, strict=True)]
@@ -133,11 +133,12 @@ def _visit(program: Program, is_backward: bool) -> list[str]:
     return program.statements(zip(targets, program.gradients, strict=True), _LOADS | loads, _OPERATIONS)
 
 
-def _put_down(program: Program, is_backward: bool, state: str) -> list[str]:
-    """The state in the registers `state`, and the parameters' gradients, back to memory."""
+def _put_down(cell: Cell, is_backward: bool, state: str) -> list[str]:
+    """Store the state that is in the registers named `state`, and add up the parameters' gradients."""
+    program = cell.program
     lines = [_store("state", k).format(f"{state}_{k}") for k in range(len(program.new_state))]
-    for k in range(len(program.learned) * is_backward):
-        at = f"grad_per_neuron + (tl.program_id(1) * {len(program.learned)} + {k}) * size + n"
+    for k, param in enumerate(program.learned * is_backward):
+        at = f"grad_per_neuron + (tl.program_id(1) * {len(cell.params) + len(program.settings)} + {param}) * size + n"
         lines.append(f"tl.store({at}, tl.load({at}, live, other=0.0) + tl.sum(total_{k}, 1), live)")
     return lines
 
