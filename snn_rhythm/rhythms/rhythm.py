@@ -237,10 +237,12 @@ class Rhythm(nn.Module):
         seed = torch.tensor(list((int(self.seed) % 2**32).to_bytes(4, "little")), device="cpu")
         destination[prefix + "seed"] = exact.for_state_dict(seed)
         destination[prefix + "settings"] = self._settings()
+        exact.add_spare_bytes(destination, prefix, self.WAVES)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if not any(key.startswith(prefix) for key in state_dict):
             return  # Weights of the ungated model: the rhythm stays as it is.
+        exact.undo_cast(state_dict, prefix, self.WAVES)
         size, before = self.size, [getattr(self, name) for name in Steps._fields]
         if (key := prefix + "settings") in state_dict:
             self._adopt(state_dict.pop(key))
