@@ -34,13 +34,13 @@ class Role(enum.Enum):
 
 
 class Stepper(Protocol):
-    """What `compile` lends an adapter while it records a call, on tensors that have no data."""
+    """What `compile` lends an adapter while it records a call."""
 
     def advance(self, x: Tensor, state: State, t: int | Tensor | None = None) -> tuple[Tensor, State]:
-        """Record one step, from a state whose variables all have the full shape. `t` overrides the state's step."""
+        """Make and record one step, from variables that all have the full shape. `t` overrides the state's step."""
 
     def rehearse(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(*arguments)` on real zeros, once for each form of the arguments."""
+        """Return `function(*arguments)` without recording it."""
 
 
 class Adapter(ABC):
@@ -81,9 +81,25 @@ class Adapter(ABC):
         """Stand in for `neuron.forward(*args, **kwargs)`, making each step with `stepper`. It lets `compile` fuse."""
         raise UnsupportedNeuronError(f"the adapter of {bare_class_of(neuron).__name__} has no `intercept`")
 
+    def read(self, neuron: nn.Module) -> State:
+        """Return the state that the module holds now. A `Sequential` needs it for a neuron inside another layer."""
+        raise UnsupportedNeuronError(f"a {bare_class_of(neuron).__name__} does not keep its state")
+
+    def write(self, neuron: nn.Module, state: State) -> None:
+        """Put `state` on the module."""
+        raise UnsupportedNeuronError(f"a {bare_class_of(neuron).__name__} does not keep its state")
+
     def is_vetted(self, neuron: nn.Module) -> bool:
         """Whether the class is known to keep no undeclared state and to change none in place, so needs no watching."""
         return False
+
+    def output_variable(self, neuron: nn.Module) -> str | None:
+        """Name the variable of which the output is a copy, if any. The gate finds it for a class that is not vetted."""
+        return neuron.phases.notes.get("output") if isinstance(neuron, Gated) else None
+
+    def feeds_back(self, neuron: nn.Module, name: str) -> bool:
+        """Say whether a spike variable is known to serve only recurrence, and so never to owe a reset after a pause."""
+        return self.is_vetted(neuron)
 
     def needs_wave_per_channel(self, neuron: nn.Module) -> bool:
         """Whether the output and the state differ in shape beyond their channels."""
@@ -94,24 +110,38 @@ class Adapter(ABC):
         return nullcontext()
 
     def hold(self, neuron: nn.Module, on: Tensor, old: State, output: Tensor, new: State) -> tuple[Tensor, State]:
-        """Gate the result of a bare step. An output that is itself a state variable follows that variable."""
+        """Gate the result of a bare step. An output that is a state variable, or a copy of one, follows it."""
         # Arithmetic is several times as quick as a selection, but would turn a discarded infinity into NaN.
         is_plain = self.is_vetted(neuron) and not getattr(neuron, "observers", ())
         share = on.to(output.dtype) if is_plain else None
 
-        def silence(spikes: Tensor) -> Tensor:
-            return torch.where(on, spikes, 0) if share is None else spikes * share
-
-        state, gated_output = {}, None
-        for name, value in new.items():
-            role = self.role(neuron, name)
+        def gated(name: str | None, value: Tensor) -> Tensor:
+            role = Role.SPIKE if name is None else self.role(neuron, name)
             if role is Role.HELD:
-                state[name] = _held(on, share, value, old[name])
-            else:
-                state[name] = silence(value) if role is Role.SPIKE else value
-            if value is output and gated_output is None:
-                gated_output = state[name]
-        return silence(output) if gated_output is None else gated_output, state
+                return _held(on, share, value, old[name])  # type: ignore[index]
+            if role is Role.FREE:
+                return value
+            return torch.where(on, value, 0) if share is None else value * share
+
+        state = {name: gated(name, value) for name, value in new.items()}
+        for name, value in new.items():
+            if value is output:
+                return state[name], state
+        source = self.output_variable(neuron)
+        if source is not None and new[source].requires_grad == output.requires_grad:
+            return state[source], state
+        return gated(source, output), state
+
+
+class StatefulLayer:
+    """Describes a host's layers that keep state between calls, such as filters, delays and dropout with one mask."""
+
+    def reset(self, layer: nn.Module) -> None:
+        """Clear what the layer remembers, as its host does between sequences."""
+
+    def stepping(self, layer: nn.Module) -> AbstractContextManager[None]:
+        """Return a context in which a call of the layer is one step, or raise `UnsupportedNeuronError`."""
+        return nullcontext()
 
 
 def _held(on: Tensor, share: Tensor | None, new: Tensor, old: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ _AFRESH = frozenset(
     ]
 )
 _PRODUCTS = frozenset(["mul", "mul_", "__mul__", "__rmul__", "__imul__"])
+_SELECTIONS = frozenset(["__getitem__", "index_select"])
 _SHAPED_LIKE_ANOTHER = frozenset(["to", "type_as", "view_as", "reshape_as", "expand_as"])
 
 
@@ -62,7 +63,7 @@ def _handing_on(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def name_of(func: Any) -> str:
-    """Of a PyTorch function, or of the property whose getter it is."""
+    """Returns the name of a PyTorch function, or of the property whose getter it is."""
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
@@ -77,7 +78,11 @@ def hand_on(name: str, arguments: tuple[Any, ...], result: Any) -> Any:
             hand_on("copy_", (arguments[0], arguments[2]), arguments[0])
     elif isinstance(result, Tensor) and result.ndim and result.is_floating_point():
         step = _step_after(name, arguments)
-        return unstamp(result) if step is None else stamp(result, step)
+        if step is not None:
+            return stamp(result, step)
+        if hasattr(result, "next_step") and not torch.compiler.is_compiling():
+            result.next_step.was_overwritten = True  # Other tensors may share this one's memory.
+        return unstamp(result)
     return result
 
 
@@ -93,7 +98,19 @@ def _step_after(name: str, arguments: tuple[Any, ...]) -> Any:
         return steps[0][row[0] if isinstance(row, tuple) else row]
     if name in ("stack", "cat") and _latest(steps) is not _latest(steps, min):
         return None  # A record over time is no state.
+    if name in _SELECTIONS and not torch.compiler.is_compiling() and hasattr(steps[0], "luggage"):
+        return _for_selection(steps[0], name, arguments)
     return _latest(steps)
+
+
+def _for_selection(step: Any, name: str, arguments: tuple[Any, ...]) -> Tensor:
+    """Returns `step` with the same samples picked from its `luggage`, which is state that the caller never sees."""
+    source, *index = arguments
+    if any(value.shape != source.shape for value in step.luggage.values()):
+        return step
+    picked: Any = step.clone()
+    picked.luggage = {key: getattr(value, name)(*index) for key, value in step.luggage.items()}
+    return picked
 
 
 def _steps(values: Iterable[Any]) -> list[Any]:
@@ -112,13 +129,13 @@ def _is_everything(index: Any) -> bool:
 
 
 def step_of(state: Iterable[Tensor]) -> Any:
-    """The next step of a state's variables, or None if all are fresh."""
+    """Returns the next step of a state's variables, or None if all are fresh."""
     steps = _steps(state)
     return _latest(steps) if steps else None
 
 
 def now(step: Tensor | None, override: int | Tensor | None) -> Tensor:
-    """The step of a call, from that of its state and the caller's own."""
+    """Returns the step of a call, from that of its state and the caller's own."""
     if override is not None:
         return FIRST_STEP + override
     return FIRST_STEP if step is None else step
@@ -134,7 +151,7 @@ def require_traceable(step: Tensor | None) -> None:
 
 
 def after(step: Tensor | None) -> Tensor:
-    """The step that follows `step`; after None, the first."""
+    """Returns the step that follows `step`, or the first if that is None."""
     following = FIRST_STEP + 0 if step is None else step + _ONE
     if private.is_exporting():
         following.is_traced = True  # type: ignore[attr-defined]
@@ -142,7 +159,7 @@ def after(step: Tensor | None) -> Tensor:
 
 
 def stamp(tensor: Tensor, step: Any) -> Tensor:
-    """`tensor`, which now knows `step`."""
+    """Makes `tensor` know `step`, and returns it."""
     if torch.compiler.is_dynamo_compiling():
         private.admit_thin_subclasses()
         tensor = tensor.as_subclass(Clocked)
@@ -153,7 +170,7 @@ def stamp(tensor: Tensor, step: Any) -> Tensor:
 
 
 def unstamp(tensor: Tensor) -> Tensor:
-    """`tensor`, which now knows no step."""
+    """Makes `tensor` forget its step, and returns it."""
     if not torch.compiler.is_dynamo_compiling():
         vars(tensor).pop("next_step", None)
         if type(tensor) is Clocked:
@@ -162,7 +179,7 @@ def unstamp(tensor: Tensor) -> Tensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The same values without a step. `tensor` keeps its own."""
+    """Returns the same values without a step. `tensor` keeps its own."""
     if not hasattr(tensor, "next_step"):
         return tensor
     with ignoring_subclasses():

@@ -21,21 +21,23 @@ class Phase(NamedTuple):
     """Under `reset_on_wake=False`, false where a neuron has just woken and skips its delayed reset. Else None."""
     is_open: bool = False
     """Every neuron is on at every step."""
+    was_on: Tensor | None = None
+    """Whether each neuron was on at the step before, or this is step 0. None stands for false."""
 
     def wake(self, reset: Tensor) -> Tensor:
-        """What is paid of a delayed reset."""
+        """Returns what is paid of a delayed reset."""
         return reset if self.may_reset is None else torch.where(self.may_reset, reset, 0)
 
 
 def phase_of(
     rhythm: Rhythm, t: int | Tensor, shape: tuple[int, ...], reset_on_wake: bool, device: torch.device
 ) -> Phase:
-    """At step `t`, with the waves in `shape`. Steps [T, 1, ...] take a `shape` that starts with T.
+    """Returns the gate at step `t`, with the waves in `shape`. Steps [T, 1, ...] take a `shape` that starts with T.
 
     The rhythm may be on another `device`: a neuron with no tensor of its own cannot tell `gate` where it runs.
     """
-    may_reset = None if reset_on_wake else (rhythm.at(t - 1) | (t == 0)).view(shape).to(device)
-    return Phase(rhythm.at(t).view(shape).to(device), may_reset)
+    was_on = (rhythm.at(t - 1) | (t == 0)).view(shape).to(device)
+    return Phase(rhythm.at(t).view(shape).to(device), None if reset_on_wake else was_on, False, was_on)
 
 
 class PhaseTable:
@@ -43,9 +45,11 @@ class PhaseTable:
 
     def __init__(self) -> None:
         self._kept: tuple[Any, Any, dict[int, Phase]] = (None, None, {})
+        self.notes: dict[Any, Any] = {}
+        """What else the gate has found out about its neuron. It is neither saved nor copied."""
 
     def at(self, rhythm: Rhythm, t: int, features: tuple[int, ...], reset_on_wake: bool, device: torch.device) -> Phase:
-        """For a layer of shape `features`."""
+        """Returns the gate at step `t`, for a layer of shape `features`."""
         kept, _, phases = self._kept
         if t in phases and kept == (rhythm.version(), features, reset_on_wake, device):
             return phases[t]
@@ -55,10 +59,10 @@ class PhaseTable:
             phases = {}
         with torch.inference_mode(False):
             steps = torch.arange(t, t + _BLOCK, device=rhythm.period.device).view(-1, *[1] * rhythm.period.ndim)
-            on, may_reset = phase_of(rhythm, steps, (_BLOCK, *shape), reset_on_wake, device)[:2]
+            block: Any = phase_of(rhythm, steps, (_BLOCK, *shape), reset_on_wake, device)
             is_open = rhythm.is_always_on
-            rows = zip(on, [None] * _BLOCK if may_reset is None else may_reset, strict=True)
-            phases.update({step: Phase(*row, is_open) for step, row in enumerate(rows, t)})
+            for step, (on, was_on) in enumerate(zip(block.on, block.was_on, strict=True), t):
+                phases[step] = Phase(on, None if reset_on_wake else was_on, is_open, was_on)
         # The buffers are kept so that their ids, which are part of the version, cannot be reused.
         self._kept = key, list(private.buffers_of(rhythm).values()), phases
         return phases[t]

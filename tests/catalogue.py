@@ -4,11 +4,9 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import NamedTuple
 
-import norse.torch as norse
+import pytest
 import snntorch as snn
 import torch
-from norse.torch.functional.izhikevich import tonic_spiking
-from norse.torch.module import lif_adex_refrac
 
 import snn_rhythm as sr
 
@@ -50,28 +48,35 @@ def _norse(name, *args, owns_weights=False, **options):
     return name, Case(lambda: cls(*sizes, *args), shape=sizes[:1] or (N,), **{"scale": 4.0, **options})
 
 
-NORSE = dict(
-    [
-        *(
-            _norse(family + form)
-            for family in ("LIF", "LIFEx", "LIFAdEx", "LSNN")
-            for form in ("Cell", "RecurrentCell", "", "Recurrent")
-        ),
-        *(
-            _norse("Izhikevich" + form, tonic_spiking, scale=40.0)
-            for form in ("Cell", "RecurrentCell", "", "Recurrent")
-        ),
-        *(
-            _norse(family + form)
-            for family in ("LIFRefrac", "LIFAdExRefrac")
-            for form in ("Cell", "RecurrentCell", "Recurrent")
-        ),
-        *(_norse(name, fused=False) for name in ("LIFMCRecurrentCell", "LIFMCRefracRecurrentCell")),
-        *(_norse(name) for name in ("IAFCell", "IAF", "LIFBoxCell", "LICell", "LI", "LIBoxCell")),
-        _norse("LILinearCell", owns_weights=True),
-        _norse("CobaLIFCell", norse.CobaLIFParameters(v_thresh=torch.tensor(-0.05)), owns_weights=True),
-    ]
-)
+needs_norse = pytest.mark.skipif(not find_spec("norse"), reason="Norse is not installed")
+NORSE, norse = {}, None
+if find_spec("norse"):
+    import norse.torch as norse
+    from norse.torch.functional.izhikevich import tonic_spiking
+    from norse.torch.module import lif_adex_refrac
+
+    NORSE = dict(
+        [
+            *(
+                _norse(family + form)
+                for family in ("LIF", "LIFEx", "LIFAdEx", "LSNN")
+                for form in ("Cell", "RecurrentCell", "", "Recurrent")
+            ),
+            *(
+                _norse("Izhikevich" + form, tonic_spiking, scale=40.0)
+                for form in ("Cell", "RecurrentCell", "", "Recurrent")
+            ),
+            *(
+                _norse(family + form)
+                for family in ("LIFRefrac", "LIFAdExRefrac")
+                for form in ("Cell", "RecurrentCell", "Recurrent")
+            ),
+            *(_norse(name, fused=False) for name in ("LIFMCRecurrentCell", "LIFMCRefracRecurrentCell")),
+            *(_norse(name) for name in ("IAFCell", "IAF", "LIFBoxCell", "LICell", "LI", "LIBoxCell")),
+            _norse("LILinearCell", owns_weights=True),
+            _norse("CobaLIFCell", norse.CobaLIFParameters(v_thresh=torch.tensor(-0.05)), owns_weights=True),
+        ]
+    )
 
 PAPER = {
     "ALIF": Case(lambda: sr.neurons.ALIF(N, tau_mem=5 * decays(), tau_adapt=20 * decays(), recurrent=True)),
@@ -91,6 +96,22 @@ if find_spec("spikingjelly"):
         "IFNode": Case(lambda: jelly.IFNode(v_reset=None)),
         "LIFNode": Case(lambda: jelly.LIFNode(3.0, v_reset=-0.2, step_mode="m"), scale=3),
         "ParametricLIFNode": Case(lambda: jelly.ParametricLIFNode(decay_input=False, detach_reset=True)),
+        "HalfThresholdIFNode": Case(jelly.HalfThresholdIFNode),
+        "QIFNode": Case(lambda: jelly.QIFNode(step_mode="m"), scale=2),
+        "EIFNode": Case(jelly.EIFNode, scale=2),
+        "IzhikevichNode": Case(lambda: jelly.IzhikevichNode(a=0.1, b=0.2, step_mode="m"), scale=2),
+        "KLIFNode": Case(lambda: jelly.KLIFNode(scale_reset=True), scale=2),
+        "CUBALIFNode": Case(jelly.CUBALIFNode),
+        "ComplementaryLIFNode": Case(jelly.ComplementaryLIFNode),
+        "RAFNode": Case(jelly.RAFNode),
+        "LIAFNode": Case(lambda: jelly.LIAFNode(torch.relu, False), scale=2),
+        "TernaryIFNode": Case(jelly.TernaryIFNode),
+        "TernaryLIFNode": Case(jelly.TernaryLIFNode, scale=2),
+        "SLTTLIFNode": Case(jelly.SLTTLIFNode, scale=2),
+        "ActivationAwareIFNode": Case(lambda: jelly.ActivationAwareIFNode(decays(), 0.1 * decays())),
+        "SimpleIFNode": Case(jelly.SimpleIFNode),
+        "SimpleLIFNode": Case(lambda: jelly.SimpleLIFNode(2.0, True, step_mode="m"), scale=2),
+        "ILIFNode": Case(jelly.ILIFNode, fused=False),
     }
 
 ALL = SNNTORCH | NORSE | SPIKINGJELLY | PAPER

@@ -24,7 +24,13 @@ class NorseCellAdapter(TupleAdapter):
         return neuron.state_fallback(x)
 
     def is_vetted(self, neuron: nn.Module) -> bool:
-        return bare_class_of(neuron).__module__.startswith("norse.")
+        step = vars(neuron).get("activation", bare_class_of(neuron))  # The user may have given it one of their own.
+        is_norses = getattr(getattr(step, "func", step), "__module__", "torch").startswith(("norse.", "torch"))
+        return is_norses and bare_class_of(neuron).__module__.startswith("norse.")
+
+    def output_variable(self, neuron: nn.Module) -> str | None:
+        is_integrator = "leaky_integrator" in bare_class_of(neuron).__module__ and self.is_vetted(neuron)
+        return "v" if is_integrator else super().output_variable(neuron)
 
     def state_shape(self, neuron: Any, x: Tensor) -> tuple[int, ...]:
         return (*x.shape[:-1], int(getattr(neuron, "hidden_size", x.shape[-1])))

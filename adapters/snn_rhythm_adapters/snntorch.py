@@ -36,10 +36,15 @@ class SnnTorchAdapter(AttributeAdapter):
 
     mixin = SnnTorchGate
     libraries = ("snntorch",)
+    host_variables: tuple[str, ...] = ("spk",)
 
     def __init__(self, *variables: str) -> None:
         roles = {name: Role.SPIKE if name == "spk" else Role.HELD for name in variables}
         super().__init__(roles, scratch=("reset", "spk"))
+        self.host_variables = variables
+
+    def feeds_back(self, neuron: nn.Module, name: str) -> bool:
+        return name in self.host_variables  # snnTorch finds its reset from the potential.
 
     def is_vetted(self, neuron: nn.Module) -> bool:
         cls: type = type(neuron)
@@ -105,7 +110,8 @@ class _DeltaAdapter(SnnTorchAdapter):
     """DeltaLeaky passes both of its variables as one tuple."""
 
     def given_state(self, arguments: Mapping[str, Any]) -> State:
-        return super().given_state(dict(zip(self.roles, arguments.get("mem") or (), strict=False)))
+        pairs = zip(self.roles, arguments.get("mem") or (), strict=False)
+        return {name: value for name, value in pairs if value is not None}
 
     def state_arguments(self, neuron: nn.Module, state: State) -> tuple[Any, ...]:
         return ((state["mem"], state["mem_prev"]),)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Iterable, Mapping
 from types import MethodType
 from typing import Any, Self
@@ -13,8 +12,10 @@ from torch import Tensor, nn
 
 from snn_rhythm import clock
 from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of
+from snn_rhythm.conventions import copies, late_reset
+from snn_rhythm.conventions.arguments import packed, rebuilt, signatures, takes_packed_state, unpacked, with_state
 from snn_rhythm.conventions.functions import without_step
-from snn_rhythm.conventions.gated_step import clocked, gated_step
+from snn_rhythm.conventions.gated_step import clocked_step, recorded_step
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase
@@ -29,7 +30,7 @@ class AttributeGate(Gated):
     @property
     def clock(self) -> Tensor:
         """The next step of the state that the module holds."""
-        step = clock.step_of(self.adapter.read(self).values())
+        step = clock.step_of(self.adapter.read_declared(self).values())
         return clock.FIRST_STEP.clone() if step is None else step
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -47,7 +48,8 @@ class AttributeGate(Gated):
     def on_ungate(self) -> None:
         self._rewind()
         del self.argument_names
-        vars(self).pop("gate_phase", None)
+        for name in ("gate_phase", *self.adapter.owed_names(self).values()):
+            vars(self).pop(name, None)
 
     def reset_mem(self) -> Any:
         """Reset the state as the bare neuron does, and rewind the clock."""
@@ -58,34 +60,40 @@ class AttributeGate(Gated):
 
     def _offered(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
         given = self.adapter.given_state(dict(zip(self.argument_names, args, strict=False), **kwargs))
-        return list((given or self.adapter.read(self)).values())
+        return list((given or self.adapter.read_declared(self)).values())
 
     def _rewind(self) -> None:
         self.adapter.write(self, without_step(self.adapter.read(self)))
+        copies.forget_last_state(self)
 
     def forward(self, input_: Tensor, *args: Any, t: int | Tensor | None = None, **kwargs: Any) -> Any:
-        """One step, with the bare neuron's arguments and results. `t` overrides the clock."""
-        adapter = self.adapter
+        """Makes one step, with the bare neuron's arguments and results. `t` overrides the clock."""
+        adapter, form = self.adapter, None
+
+        def bare(phase: Phase, step: Any) -> Any:
+            nonlocal form
+            old = start | late_reset.owed_at(self, owed, start, step, t) if owed else start
+            result, output, new = adapter.run_with_owed(self, input_, old, phase, args, kwargs)
+            form = adapter.form_of(self, result, output, new)
+            return old, output, new
+
         with private.ignoring_subclasses():
-            old, step = adapter.starting_point(self, input_, args, kwargs)
+            (start, carriers), owed = adapter.starting_point(self, input_, args, kwargs), adapter.owed_names(self)
             if t is None:
                 _refuse_recomputation()
-                if private.is_exporting():
-                    clock.require_traceable(clock.step_of(self._offered(args, kwargs)))
-            now = clock.now(step, t)
-            phase = self.phase_at(now, old)
-            result, output, new = adapter.run_bare(self, input_, old, phase, args, kwargs)
-            form = adapter.form_of(self, result, output, new)
-            output, state = gated_step(self, input_, old, now, phase, output, new)
-            state = clocked(state, adapter.spikes_of(self), clock.after(now), [input_, output, *old.values()])
+                if private.is_exporting() and clock.step_of(carriers) is None:
+                    carriers = self._offered(args, kwargs)  # A state that was reset has a step, but not yet a shape.
+            output, state = clocked_step(self, input_, carriers, t, start, bare)
+            if owed:
+                late_reset.send_along(owed, state)
             adapter.write(self, state)
             return filled(form, output, state)
 
 
 def filled(form: Any, output: Tensor, state: State) -> Any:
-    """What `forward` returns, from its `AttributeAdapter.form_of`."""
-    if isinstance(form, tuple):
-        return tuple([filled(item, output, state) for item in form])
+    """Returns what `forward` returns, from its `AttributeAdapter.form_of`."""
+    if isinstance(form, tuple | list):
+        return rebuilt(form, [filled(item, output, state) for item in form])
     return output if form is None else state[form]
 
 
@@ -97,6 +105,7 @@ class AttributeAdapter(Adapter):
         initial: Starting values other than zero.
         scratch: Attributes that a step writes but the next step does not read.
 
+    The arguments may also come as one tuple, in the order of `roles`, which `forward` returns after its output.
     The gate's `Phase` is in the neuron's `gate_phase` attribute during a step, for dynamics that need it.
     """
 
@@ -110,7 +119,7 @@ class AttributeAdapter(Adapter):
         self.scratch = tuple(scratch)
 
     def extended(self, roles: Mapping[str, Role | str], initial: Mapping[str, float], scratch: Iterable[str]) -> Self:
-        """A copy with more declarations, for a subclass of the neuron."""
+        """Return a copy with more declarations, for a subclass of the neuron."""
         adapter = copy.copy(self)
         adapter.roles = self.roles | {name: Role(role) for name, role in roles.items()}
         adapter.initial = self.initial | dict(initial)
@@ -119,19 +128,27 @@ class AttributeAdapter(Adapter):
             raise ValueError(f"state must name every state variable, got state={roles!r} and initial={initial!r}")
         return adapter
 
-    def roles_of(self, neuron: nn.Module) -> Mapping[str, Role]:
-        """Every state variable, with its role."""
+    def declared_roles(self, neuron: nn.Module) -> Mapping[str, Role]:
+        """Return the state variables that the bare neuron has, with their roles."""
         return self.roles
 
-    def role(self, neuron: nn.Module, name: str) -> Role:
-        return self.roles_of(neuron)[name]
+    def roles_of(self, neuron: nn.Module) -> Mapping[str, Role]:
+        """Return every state variable with its role, those that the gate adds included."""
+        roles, owed = self.declared_roles(neuron), self.owed_names(neuron)
+        return {**roles, **dict.fromkeys(owed.values(), Role.HELD)} if owed else roles
 
-    def spikes_of(self, neuron: nn.Module) -> list[str]:
-        """The state variables that are the emitted spike."""
-        return [name for name, role in self.roles_of(neuron).items() if role is Role.SPIKE]
+    def owed_names(self, neuron: nn.Module) -> dict[str, str]:
+        """Name, for each spike that may reset its neuron a step late, the variable that holds it over a pause."""
+        if self.is_vetted(neuron) or not (isinstance(neuron, Gated) and neuron.reset_on_wake):
+            return {}
+        spikes = [name for name, role in self.declared_roles(neuron).items() if role is Role.SPIKE]
+        return {name: f"{name}_owed" for name in spikes if not self.feeds_back(neuron, name)}
+
+    def role(self, neuron: nn.Module, name: str) -> Role:
+        return self.declared_roles(neuron).get(name) or self.roles_of(neuron)[name]
 
     def state_shape(self, neuron: nn.Module, x: Tensor) -> tuple[int, ...]:
-        """The shape of each state variable, batch included."""
+        """Return the shape of each state variable, batch included."""
         return tuple(x.shape)
 
     def check(self, neuron: nn.Module) -> None:
@@ -142,7 +159,7 @@ class AttributeAdapter(Adapter):
         """A subclass that renames its state would have it passed around the gate."""
         if self.is_vetted(neuron):
             return
-        own, *inherited = _signatures(neuron)
+        own, *inherited = signatures(neuron)
         lost = [name for names in inherited for name in names if name in self.roles_of(neuron) and name not in own]
         if lost and own and not getattr(neuron, "init_hidden", False):
             raise UnsupportedNeuronError(
@@ -163,21 +180,22 @@ class AttributeAdapter(Adapter):
         return {name: x.new_full(shape, self.initial.get(name, 0.0)) for name in self.roles_of(neuron)}
 
     def argument_names(self, neuron: nn.Module) -> tuple[str, ...]:
-        """The names of `forward`'s parameters after the input."""
-        return _signatures(neuron)[0]
+        """Return the names of `forward`'s parameters after the input."""
+        return signatures(neuron)[0]
 
     def given_state(self, arguments: Mapping[str, Any]) -> State:
-        """The state among the arguments of a call."""
-        return {name: value for name, value in arguments.items() if name in self.roles and value is not None}
+        """Return the state among the arguments of a call."""
+        given = {name: value for name, value in arguments.items() if name in self.roles and value is not None}
+        return given or unpacked(arguments, self.roles)
 
     def starting_point(
         self, neuron: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> tuple[State, Any]:
-        """The state from which the call `neuron(x, *args, **kwargs)` starts, and its step (None: fresh)."""
+    ) -> tuple[State, list[Tensor]]:
+        """Return the state from which `neuron(x, *args, **kwargs)` starts, and those tensors that tell its step."""
         given = self.given_state(dict(zip(self._argument_names(neuron), args, strict=False), **kwargs))
-        roles, own = self.roles_of(neuron), {}
+        roles, own = self.declared_roles(neuron), {}
         if len(given) < len(roles):
-            own = self.read(neuron)
+            own = self.read_declared(neuron)
             if not self.is_vetted(neuron):
                 omitted = [name for name in self.returned_names(neuron) if name in own and name not in given]
                 if omitted and not self._remembers(neuron, x, tuple(omitted), args, kwargs):
@@ -188,11 +206,11 @@ class AttributeAdapter(Adapter):
         old = {name: value for name, value in (own | given).items() if value.shape == shape}
         # What the caller passes says where the sequence stands, whatever the module still holds.
         passed = [name for name in given if roles[name] is not Role.SPIKE]
-        step = clock.step_of([old[name] for name in passed or old if name in old])
-        return old if len(old) == len(roles) else self.initial_state(neuron, x) | old, step
+        carriers = [old[name] for name in passed or old if name in old]
+        return old if len(old) == len(roles) else self.initial_state(neuron, x) | old, carriers
 
     def _remembers(self, neuron: nn.Module, x: Tensor, omitted: tuple[str, ...], args: Any, kwargs: Any) -> bool:
-        """Whether state that a call omits is taken from the module. A subclass may take zeros instead."""
+        """Say whether state that a call omits is taken from the module. A subclass may take zeros instead."""
         known = _REMEMBERS.setdefault(neuron, {})
         if omitted not in known:
             state = self.initial_state(neuron, x)
@@ -203,9 +221,9 @@ class AttributeAdapter(Adapter):
         return known[omitted]
 
     def form_of(self, neuron: nn.Module, result: Any, output: Tensor, new: State, nested: bool = False) -> Any:
-        """`result` with the name of each state variable in its place, and None for the output."""
-        if isinstance(result, tuple):
-            return tuple([self.form_of(neuron, item, output, new, nested=True) for item in result])
+        """Return `result` with the name of each state variable in its place, and None for the output."""
+        if isinstance(result, tuple | list):
+            return rebuilt(result, [self.form_of(neuron, item, output, new, nested=True) for item in result])
         for name, value in new.items():
             if result is value and (nested or result is not output):
                 return name
@@ -220,19 +238,30 @@ class AttributeAdapter(Adapter):
         return neuron.argument_names if isinstance(neuron, AttributeGate) else self.argument_names(neuron)
 
     def state_arguments(self, neuron: nn.Module, state: State) -> tuple[Any, ...]:
-        """The arguments after the input that pass `state` to `forward`."""
+        """Return the arguments after the input that pass `state` to `forward`."""
         if getattr(neuron, "init_hidden", False):
             return ()
+        if takes_packed_state(neuron, self.declared_roles(neuron)):
+            return (packed({name: state[name] for name in self.declared_roles(neuron)}),)
         return tuple(state[name] for name in self.argument_names(neuron) if name in state)
 
     def returned_names(self, neuron: nn.Module) -> list[str]:
-        """The state variables with which a tuple returned by `forward` ends."""
-        return [name for name in self._argument_names(neuron) if name in self.roles_of(neuron)]
+        """Return the state variables with which a tuple returned by `forward` ends."""
+        roles, arguments = self.declared_roles(neuron), self._argument_names(neuron)
+        names = [name for name in arguments if name in roles]
+        return names or (list(roles) if takes_packed_state(neuron, roles) else [])
+
+    def read_declared(self, neuron: nn.Module) -> State:
+        """Return the state that the module holds now, without the variables that the gate adds."""
+        return self._read(neuron, self.declared_roles(neuron))
 
     def read(self, neuron: nn.Module) -> State:
-        """The state that the module holds now."""
+        """Return the state that the module holds now."""
+        return self._read(neuron, self.roles_of(neuron))
+
+    def _read(self, neuron: nn.Module, names: Iterable[str]) -> State:
         buffers, state = private.buffers_of(neuron), {}
-        for name in self.roles_of(neuron):
+        for name in names:
             value = buffers[name] if name in buffers else getattr(neuron, name, None)
             if isinstance(value, Tensor):
                 state[name] = value
@@ -260,7 +289,7 @@ class AttributeAdapter(Adapter):
                 clock.stamp(value, clock.after(None))
 
     def step(self, neuron: nn.Module, x: Tensor, state: State, phase: Phase | None) -> tuple[Tensor, State]:
-        return self.run_bare(self.twin(neuron), x, state, phase, self.state_arguments(neuron, state), {})[1:]
+        return self.run_with_owed(self.twin(neuron), x, state, phase, self.state_arguments(neuron, state), {})[1:]
 
     def call(self, neuron: nn.Module, x: Tensor, state: State, t: int | Tensor) -> tuple[Tensor, State]:
         hooked = private.has_own_hooks(neuron) or private.has_global_hooks() or "forward" in vars(neuron)
@@ -278,31 +307,70 @@ class AttributeAdapter(Adapter):
         t = kwargs.pop("t", None) if isinstance(neuron, Gated) else None
         x, rest = args[0], args[1:]
 
-        def form(x: Tensor, rest: Any, kwargs: Any, own: State) -> Any:
+        def form(x: Tensor, rest: Any, kwargs: Any, own: State) -> tuple[Any, list[str]]:
             twin = self.twin(neuron)
             self.write(twin, own)
             self.starting_point(neuron, x, rest, kwargs)  # It learns how omitted state is treated, from real values.
             old = self.starting_point(twin, x, rest, kwargs)[0]
-            return self.form_of(neuron, *self.run_bare(twin, x, old, None, rest, kwargs))
+            result, output, new = self.run_bare(twin, x, old, None, rest, kwargs)
+            kept = [name for name, value in self.read(twin).items() if value is new.get(name)]
+            return self.form_of(neuron, result, output, new), kept
 
         arguments = dict(zip(self._argument_names(neuron), rest, strict=False), **kwargs)
         offered = [leaf for leaf in private.tree_leaves((rest, kwargs)) if leaf is not None]
-        if len(offered) > len(self.given_state(arguments)):
+        if len(offered) > len(given := self.given_state(arguments)):
             raise UnsupportedNeuronError(f"{bare_class_of(neuron).__name__} is called with more than its state")
-        result_form = stepper.rehearse(form, x, rest, kwargs, self.read(neuron))
-        old, step = self.starting_point(neuron, x, rest, kwargs)
-        output, state = stepper.advance(x, old, (0 if step is None else step) if t is None else t)
-        self.write(neuron, state)
+        result_form, kept = stepper.rehearse(form, x, rest, kwargs, self.read(neuron))
+        old, carriers = self.starting_point(neuron, x, rest, kwargs)
+        owed = self.owed_names(neuron)
+        if owed and isinstance(neuron, Gated):
+            old |= late_reset.owed_in_recording(neuron, owed, old, clock.step_of(carriers), t, stepper, bool(given))
+        output, state = recorded_step(neuron, stepper, x, old, carriers, t)
+        if owed:
+            late_reset.send_along(owed, state)
+        self.write(neuron, state if isinstance(neuron, Gated) else {name: state[name] for name in kept})
         return filled(result_form, output, state)
 
     def twin(self, neuron: nn.Module) -> nn.Module:
-        """A copy that shares the neuron's parameters, and can be stepped without changing it."""
+        """Return a copy that shares the neuron's parameters, and can be stepped without changing it."""
         twin = object.__new__(type(neuron))
         vars(twin).update(vars(neuron), _buffers=dict(private.buffers_of(neuron)))
         for name, value in vars(neuron).items():
             if isinstance(value, MethodType) and value.__self__ is neuron:
                 vars(twin)[name] = MethodType(value.__func__, twin)
         return twin
+
+    def run_with_owed(
+        self,
+        neuron: Any,
+        x: Tensor,
+        state: State,
+        phase: Phase | None,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> tuple[Any, Tensor, State]:
+        """Do as `run_bare` does, but let a neuron that has just woken be reset by its last spike."""
+        owed = self.owed_names(neuron)
+        if not owed:
+            return self.run_bare(neuron, x, state, phase, args, kwargs)
+
+        def run(module: nn.Module, x: Tensor, values: State) -> Any:
+            given = with_state(self._argument_names(neuron), args, kwargs, values, self.declared_roles(neuron))
+            return self.run_bare(module, x, values, phase, *given)
+
+        if phase is None or phase.is_open:
+            result, output, new = self.run_bare(neuron, x, state, phase, args, kwargs)
+        else:
+            result, output, new = late_reset.paying(
+                neuron,
+                owed,
+                state,
+                phase,
+                trial=lambda values: run(self.twin(neuron), x.clone(), values)[1:],
+                run=lambda values: run(neuron, x, values),
+            )
+        # A separate tensor, because the gate tells the output from held variables by identity.
+        return result, output, new | {held: new[spike].clone() for spike, held in owed.items()}
 
     def run_bare(
         self,
@@ -343,29 +411,18 @@ class AttributeAdapter(Adapter):
 
     def _split(self, neuron: nn.Module, result: Any) -> tuple[Tensor, State]:
         state = self.read(neuron)
-        if not isinstance(result, tuple):
+        if not isinstance(result, tuple | list):
             return result, state
         if self.is_vetted(neuron) and result[-1] is state[next(reversed(state))]:  # It keeps what it returns.
             return result[0], state
+        roles = self.declared_roles(neuron)
+        if not roles.keys() & self._argument_names(neuron):  # Its state is one tuple, or is only on the module.
+            return result[0], state | unpacked({"state": result[-1]}, roles)
         returned = [leaf for item in result for leaf in (item if isinstance(item, tuple) else [item])]
         return returned[0], state | dict(zip(self.returned_names(neuron)[::-1], returned[::-1], strict=False))
 
 
 _REMEMBERS: "WeakKeyDictionary[nn.Module, dict[tuple[str, ...], bool]]" = WeakKeyDictionary()
-
-
-def _signatures(neuron: nn.Module) -> list[tuple[str, ...]]:
-    bare: type = bare_class_of(neuron)
-    return _signatures_of(bare)
-
-
-@functools.cache
-def _signatures_of(neuron_class: type) -> list[tuple[str, ...]]:
-    """The arguments after the input of each `forward` among the bases, but for those that only pass `*args` on."""
-    forwards = [vars(base)["forward"] for base in neuron_class.__mro__ if "forward" in vars(base)]
-    parameters = [list(inspect.signature(forward).parameters.values())[1:] for forward in forwards]
-    named = [each[1:] for each in parameters if not any(one.kind is one.VAR_POSITIONAL for one in each[:2])]
-    return [tuple(one.name for one in each if one.kind is not one.VAR_KEYWORD) for each in named] or [()]
 
 
 def _refuse_recomputation() -> None:

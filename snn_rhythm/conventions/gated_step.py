@@ -1,13 +1,20 @@
-"""The gated step. Every call style, engine and measure goes through it."""
+"""The gated step, which every call style and measure goes through.
+
+A kernel that skips pauses does not: it applies the same roles in closed form.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn_rhythm import clock
-from snn_rhythm.adapter import Role, State
+from snn_rhythm.adapter import Gated, Role, State, Stepper
+from snn_rhythm.conventions import copies
+from snn_rhythm.conventions.voltage import find_output_variable
+from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase
+from snn_rhythm.support import private
 
 
 class Observation(NamedTuple):
@@ -36,11 +43,62 @@ Observer = Callable[[Observation], Observation]
 """Returns the step that it is given, or another to take its place."""
 
 
+BareStep = Callable[[Phase, Tensor | None], tuple[State, Tensor, State]]
+"""Takes the gate and the step that the state knew. Returns the old state, and the bare output and new state."""
+
+
+def clocked_step(
+    neuron: Gated, x: Tensor, carriers: list[Tensor] | None, t: int | Tensor | None, like: State, bare: BareStep
+) -> tuple[Tensor, State]:
+    """Reads the clock, makes the `bare` step behind the gate, and returns the output and a state that knows its step.
+
+    Args:
+        carriers: The tensors that say where the sequence stands, or None at what is certainly its start.
+        t: The caller's own step, which overrides theirs.
+        like: Tensors with the shape and the device of the state.
+    """
+    step = known = clock.step_of(carriers or ())
+    is_traced = private.is_transforming()
+    if t is None and carriers is not None:
+        if is_traced and private.is_exporting():
+            clock.require_traceable(step)
+        elif step is None and not is_traced:
+            step = copies.step_of_copy(neuron, carriers)
+    now = clock.now(step, t)
+    phase = neuron.phase_at(now, like)
+    old, output, new = bare(phase, step)
+    output, new = gated_step(neuron, x, old, now, phase, output, new)
+    role = neuron.adapter.role
+    spikes = [name for name in new if role(neuron, name) is Role.SPIKE]
+    new = clocked(new, spikes, clock.after(now), [x, output, *old.values()])
+    if t is None and not is_traced:
+        copies.remember(neuron, new.values(), old.values() if step is None else None, was_handed_on=known is not None)
+    return output, new
+
+
+def recorded_step(
+    neuron: nn.Module, stepper: Stepper, x: Tensor, old: State, carriers: list[Tensor], t: int | Tensor | None
+) -> tuple[Tensor, State]:
+    """Makes a step with `stepper`, for `Adapter.intercept`, and keeps the clock as `clocked_step` does."""
+    step = clock.step_of(carriers)
+    is_counted = t is None and isinstance(neuron, Gated) and private.is_ordinary(x)
+    with private.ignoring_torch_functions():
+        if is_counted and step is None and copies.step_of_copy(neuron, carriers) is not None:  # type: ignore[arg-type]
+            raise UnsupportedNeuronError("it copies a neuron's state by a route that hides the step; use detach()")
+    output, new = stepper.advance(x, old, (0 if step is None else step) if t is None else t)
+    if is_counted:
+        with private.ignoring_torch_functions():
+            copies.remember(neuron, new.values(), old.values() if step is None else None, step is not None)  # type: ignore[arg-type]
+    return output, new
+
+
 def gated_step(
     neuron: Any, x: Tensor, old: State, t: Any, phase: Phase, output: Tensor, state: State
 ) -> tuple[Tensor, State]:
-    """Finish step `t` from the state `old`, given the bare `output` and `state`: the gate, then the observers."""
+    """Finishes step `t` from the state `old`, given the bare `output` and `state`: the gate, then the observers."""
     if not phase.is_open or neuron.observers:
+        if not neuron.adapter.is_vetted(neuron):
+            find_output_variable(neuron, x, output, state)
         output, state = neuron.adapter.hold(neuron, phase.on, old, output, state)
     for observer in neuron.observers:
         roles = {name: neuron.adapter.role(neuron, name) for name in state}
@@ -50,7 +108,7 @@ def gated_step(
 
 
 def clocked(state: State, spikes: list[str], step: Any, taken: list[Tensor]) -> State:
-    """`state` with `step` on each variable but its `spikes`. Those among `taken` have other uses, and are copied."""
+    """Returns `state` with `step` on each variable but its `spikes`. It copies those that are `taken` elsewhere."""
     result = dict(state)
     for name in [name for name in state if name not in spikes] or spikes:
         value = state[name]

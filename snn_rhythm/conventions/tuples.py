@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from snn_rhythm import clock
 from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of
-from snn_rhythm.conventions.gated_step import clocked, gated_step
+from snn_rhythm.conventions.gated_step import clocked_step, recorded_step
+from snn_rhythm.conventions.late_reset import late_uses
 from snn_rhythm.conventions.undeclared import refusing_undeclared_state
+from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase
 from snn_rhythm.support import private
 
@@ -24,22 +26,20 @@ class TupleGate(Gated):
         return self.advance(input_tensor, state, t)
 
     def advance(self, x: Tensor, state: Any, t: int | Tensor | None) -> tuple[Tensor, Any]:
-        """[B, ...] and a state, or None, to [B, ...] and the next state."""
+        """Takes [B, ...] and a state, or None, and returns [B, ...] and the next state."""
         if x.is_sparse:  # torch.where has no sparse form.
             output, state = self.advance(x.to_dense(), state, t)
             return output.to_sparse(), state
         adapter = self.adapter
         with private.ignoring_subclasses():
-            if state is not None and t is None and private.is_exporting():
-                clock.require_traceable(clock.step_of(private.tree_leaves(state)))
-            state = adapter.initial_tuple(self, x) if state is None else state
+            is_fresh, state = state is None, adapter.initial_tuple(self, x) if state is None else state
+            if type(state) is tuple and private.is_exporting():  # `torch.jit.trace` strips the names from its inputs.
+                clock.require_traceable(None)
             old = flatten(state)
-            now = clock.now(clock.step_of(old.values()), t)
+            adapter.refuse_late_reset(self, x, state)
             output, new_tuple = adapter.checked_step(self, x, state)
-            phase = self.phase_at(now, {"output": output})
-            output, new = gated_step(self, x, old, now, phase, output, flatten(new_tuple))
-            spikes = [name for name in new if adapter.role(self, name) is Role.SPIKE]
-            new = clocked(new, spikes, clock.after(now), [x, output, *old.values()])
+            result, carriers = (old, output, flatten(new_tuple)), None if is_fresh else list(old.values())
+            output, new = clocked_step(self, x, carriers, t, {"output": output}, lambda *_: result)
         return output, with_clock(unflatten(new_tuple, new))
 
 
@@ -72,7 +72,10 @@ class TupleAdapter(Adapter):
         return {name: x.new_zeros(shape) + value.detach() for name, value in fields.items()}
 
     def step(self, neuron: nn.Module, x: Tensor, state: State, phase: Phase | None) -> tuple[Tensor, State]:
-        output, new = self.checked_step(neuron, x, self._as_tuple(neuron, x, state))
+        fields = self._as_tuple(neuron, x, state)
+        if isinstance(neuron, Gated) and phase is not None:
+            self.refuse_late_reset(neuron, x, fields)
+        output, new = self.checked_step(neuron, x, fields)
         return output, flatten(new)
 
     def call(self, neuron: nn.Module, x: Tensor, state: State, t: int | Tensor) -> tuple[Tensor, State]:
@@ -90,7 +93,8 @@ class TupleAdapter(Adapter):
     def intercept_step(
         self, neuron: nn.Module, stepper: Stepper, input_tensor: Tensor, state: Any = None, t: Any = None
     ) -> tuple[Tensor, Any]:
-        """`intercept` for one step, [B, ...]."""
+        """Do as `intercept` does for one step, [B, ...]."""
+        carriers = [] if state is None else list(flatten(state).values())
         if state is None:
             state, old = self.initial_tuple(neuron, input_tensor), self.initial_state(neuron, input_tensor)
         else:
@@ -98,15 +102,33 @@ class TupleAdapter(Adapter):
             old = {
                 name: field if field.shape == shape else field.expand(shape) for name, field in flatten(state).items()
             }
-        output, new = stepper.advance(input_tensor, old, t)
+        output, new = recorded_step(neuron, stepper, input_tensor, old, carriers, t)
         return output, with_clock(unflatten(state, new)) if isinstance(neuron, Gated) else unflatten(state, new)
 
     def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, Any]) -> tuple[Tensor, Any]:
         """One step through the module's `__call__`."""
         return neuron(x, state, **options)
 
+    def refuse_late_reset(self, neuron: Gated, x: Tensor, state: Any) -> None:
+        """Raise if the step resets the neuron by its last spike. The tuple has no room for one that a pause holds."""
+        if self.is_vetted(neuron) or not neuron.reset_on_wake:
+            return
+
+        def trial(values: State) -> Any:
+            output, new = self.bare_step(neuron, x.clone(), unflatten(state, values))
+            return output, flatten(new)
+
+        old = flatten(state)
+        spikes = [name for name in old if self.role(neuron, name) is Role.SPIKE and not self.feeds_back(neuron, name)]
+        if spikes and late_uses(neuron, old, spikes, trial).own and not neuron.rhythm.is_always_on:
+            raise UnsupportedNeuronError(
+                f"{neuron.bare_class.__name__} is reset by its last spike, {spikes[0]}, which is zero after a pause. "
+                "Reset it from a field of another name that holds a clone of the spike, or gate it with "
+                "reset_on_wake=False to drop that reset."
+            )
+
     def checked_step(self, neuron: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """`bare_step`, watched for state outside the tuple."""
+        """Make `bare_step`, and watch it for state outside the tuple."""
         if self.is_vetted(neuron):
             return self.bare_step(neuron, x, state)
         with refusing_undeclared_state(neuron, ()):

@@ -13,7 +13,7 @@ from snn_rhythm.adapter import Gated, gated_class
 from snn_rhythm.conventions.gated_step import Observation
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.gating.gain import remove_gains
-from snn_rhythm.gating.registry import adapter_for, supported_neurons
+from snn_rhythm.gating.registry import adapter_for, reset_state, supported_neurons
 from snn_rhythm.phase import PhaseTable
 from snn_rhythm.rhythms.rhythm import Rhythm
 
@@ -76,9 +76,8 @@ def ungate(model: Module) -> Module:
 
 
 def reset(model: nn.Module) -> None:
-    """Clear the state and the clock of every neuron in `model`, at any depth, and of no other model."""
-    for _, neuron in supported_neurons(model):  # The others take whole sequences, and keep nothing between calls.
-        adapter_for(neuron).reset(neuron)
+    """Clear the state and the clock of every neuron and stateful layer in `model`, and of no other model."""
+    reset_state(model)
 
 
 def observe(model: Module, observer: Callable[[str, Observation], Observation]) -> Module:

@@ -4,11 +4,11 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import metadata
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from snn_rhythm.adapter import Adapter, Gated, Role
+from snn_rhythm.adapter import Adapter, Gated, Role, StatefulLayer
 from snn_rhythm.conventions.attributes import AttributeAdapter
 from snn_rhythm.errors import UnsupportedNeuronError
 
@@ -18,6 +18,7 @@ NeuronClass = TypeVar("NeuronClass", bound=type[nn.Module])
 
 # A string in place of an adapter says why the class is refused.
 _entries: dict[type | str, Adapter | str] = {}
+_stateful_layers: dict[type | str, StatefulLayer] = {}
 _broken_plugins: list[str] = []
 _plugins_loaded = False
 _plugin_lock = threading.RLock()
@@ -36,6 +37,11 @@ def refuse(neuron_class: type[nn.Module] | str, reason: str) -> None:
     _add(neuron_class, reason)
 
 
+def register_stateful(layer_class: type[nn.Module] | str, description: StatefulLayer) -> None:
+    """Let `reset` and `Sequential` know a host's class of layers that keep state between calls, neurons or not."""
+    _stateful_layers[layer_class] = description
+
+
 def register(
     *,
     state: Mapping[str, Role | str],
@@ -46,7 +52,8 @@ def register(
 
     Args:
         state: The role of each state variable: "held", "free" or "spike". A variable is an attribute of the
-            module, or an argument of `forward` that is returned after the output, in the same order.
+            module, or an argument of `forward` that is returned after the output, in the same order. Or
+            `forward(x, state)` takes them all as one tuple, in the order given here, and returns `(output, state)`.
         initial: Starting values other than zero.
         scratch: Attributes that a step writes but the next step does not read.
     """
@@ -62,12 +69,12 @@ def register(
 
 
 def is_neuron(module: nn.Module) -> bool:
-    """Whether the registry knows the module's class, be it supported or refused."""
+    """Say whether the registry knows the module's class, be it supported or refused."""
     return _find(type(module).__mro__) is not None
 
 
 def adapter_for(neuron: nn.Module) -> Adapter:
-    """The adapter of the nearest registered class among the neuron's bases."""
+    """Return the adapter of the nearest registered class among the neuron's bases."""
     if isinstance(neuron, Gated):
         return neuron.adapter
     entry = _find(type(neuron).__mro__)
@@ -84,17 +91,32 @@ def adapter_for(neuron: nn.Module) -> Adapter:
 
 
 def named_neurons(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every neuron layer in `model`, at any depth, once."""
+    """Yield every neuron layer in `model`, at any depth, once."""
     return ((name, module) for name, module in model.named_modules(prefix=prefix) if is_neuron(module))
 
 
 def supported_neurons(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The same, without those that are refused."""
+    """Yield the same, without those that are refused."""
     return (pair for pair in model.named_modules() if isinstance(_find(type(pair[1]).__mro__), Adapter))
 
 
 def adapters_in(model: nn.Module) -> list[Adapter]:
     return [adapter_for(neuron) for _, neuron in supported_neurons(model)]
+
+
+def stateful_layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, StatefulLayer]]:
+    """Yield each layer in `model` that its host says is stateful, with its name and its description."""
+    for name, module in model.named_modules(prefix=prefix):
+        if (description := _find(type(module).__mro__, _stateful_layers)) is not None:
+            yield name, module, description
+
+
+def reset_state(model: nn.Module) -> None:
+    """Clear what the neurons and the other stateful layers in `model` remember, and rewind the clocks."""
+    for _, layer, description in stateful_layers(model):
+        description.reset(layer)
+    for _, neuron in supported_neurons(model):  # The others take whole sequences, and keep nothing between calls.
+        adapter_for(neuron).reset(neuron)
 
 
 def _add(key: type | str, entry: Adapter | str) -> None:
@@ -103,12 +125,12 @@ def _add(key: type | str, entry: Adapter | str) -> None:
     _entries[key] = entry
 
 
-def _find(classes: Iterable[type]) -> Adapter | str | None:
+def _find(classes: Iterable[type], table: Mapping[type | str, Any] = _entries) -> Any:
     load_plugins()
     for cls in classes:
         for key in (cls, f"{cls.__module__}.{cls.__qualname__}"):
-            if key in _entries:
-                return _entries[key]
+            if key in table:
+                return table[key]
     return None
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from snn_rhythm.gating.registry import adapters_in
 from snn_rhythm.rhythms.rhythm import Rhythm
-from snn_rhythm.support import private
+from snn_rhythm.support.snapshot import Snapshot, refill
 
 CONTAINERS = (list, dict, set, deque)
 
@@ -42,17 +42,6 @@ class Backup:
     def restore(self) -> None:
         for container, contents in self.changed():
             refill(container, contents)
-
-
-def refill(container: Any, contents: Any) -> None:
-    """Give a list, dict, set or deque other contents, in place."""
-    if isinstance(container, dict):  # Never empty on the way, since other threads may be reading a module's.
-        container.update(contents)
-        for key in container.keys() - contents.keys():
-            del container[key]
-    else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(contents)
 
 
 def _identities(container: Any) -> list[Any]:
@@ -85,40 +74,20 @@ def isolating(modules: list[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def leaving_no_trace(model: nn.Module, *devices: torch.device, keep_rhythms: bool = False) -> Iterator[None]:
-    """Puts back the attributes, tensors and classes of `model`'s modules, and the random generators.
+    """Puts back the random generators, and all that `model` holds as far as a `Snapshot` reaches.
 
     With `keep_rhythms`, a rhythm that gets its size meanwhile keeps it.
     """
-    backup, tensors, generators = Backup(), {}, []
-
-    def keep(value: Any) -> None:
-        if isinstance(value, Tensor):
-            tensors[id(value)] = value
-        elif isinstance(value, torch.Generator):
-            generators.append((value, value.get_state()))
-        elif isinstance(value, tuple) or (isinstance(value, CONTAINERS) and backup.add(value)):
-            for item in value.values() if isinstance(value, dict) else value:
-                keep(item)
-
     # A lazy layer's first call gives it its weights, which cannot be undone.
-    modules = [part for part in model.modules() if not any(map(nn.parameter.is_lazy, part.parameters(recurse=False)))]
-    modules = [part for part in modules if not (keep_rhythms and isinstance(part, Rhythm))]
-    classes = [type(module) for module in modules]
-    for module in modules:
-        keep(vars(module))
-    with private.ignoring_subclasses():
-        dense = [tensor for tensor in tensors.values() if private.is_ordinary(tensor)]
-        contents = [(tensor, tensor.detach().clone()) for tensor in dense]
+    lazy = {part for part in model.modules() if any(map(nn.parameter.is_lazy, part.parameters(recurse=False)))}
+    spared = lazy | {part for part in model.modules() if keep_rhythms and isinstance(part, Rhythm)}
+    modules = [(name, part) for name, part in model.named_modules() if part not in spared]
+    snapshot = Snapshot(modules, is_thorough=True, sparing=spared)
     try:
-        with keeping_randomness(*devices, *(saved.device for _, saved in contents)), isolating(list(model.modules())):
+        with (
+            keeping_randomness(*devices, *(tensor.device for _, tensor in snapshot.tensors)),
+            isolating(list(model.modules())),
+        ):
             yield
     finally:
-        backup.restore()
-        for module, cls in zip(modules, classes, strict=True):
-            module.__class__ = cls
-        for generator, state in generators:
-            generator.set_state(state)
-        with private.ignoring_subclasses():
-            for tensor, saved in contents:
-                if not torch.equal(tensor, saved):
-                    tensor.data = saved
+        snapshot.restore()

@@ -130,8 +130,11 @@ class Neuron(nn.Module, ABC):
 
 
 class _NeuronAdapter(AttributeAdapter):
-    def roles_of(self, neuron: Any) -> Mapping[str, Role]:
-        return neuron.roles | self.roles
+    def declared_roles(self, neuron: Any) -> Mapping[str, Role]:
+        return neuron.roles | self.roles if self.roles else neuron.roles
+
+    def feeds_back(self, neuron: Any, name: str) -> bool:
+        return "owed" in neuron.roles or self.is_vetted(neuron)
 
     def is_vetted(self, neuron: nn.Module) -> bool:
         return bare_class_of(neuron).__module__.startswith("snn_rhythm.neurons.")

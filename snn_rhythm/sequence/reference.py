@@ -1,24 +1,26 @@
 """The reference engine: each layer in turn, one step at a time, through its ordinary call. It defines the results."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snn_rhythm.adapter import Gated, State
-from snn_rhythm.conventions import AttributeAdapter, at_step, without_step
+from snn_rhythm.conventions import at_step, without_step
 from snn_rhythm.errors import UnsupportedNeuronError
-from snn_rhythm.gating.registry import adapter_for, named_neurons
-from snn_rhythm.gating.traceless import keeping_randomness, leaving_no_trace
+from snn_rhythm.gating.registry import adapter_for, named_neurons, reset_state, stateful_layers
 from snn_rhythm.sequence.layers import FoldTime, Pool, within
+from snn_rhythm.sequence.memory import MemoryCheck
 from snn_rhythm.sequence.stage import Stage
 from snn_rhythm.support import private
+from snn_rhythm.support.snapshot import Snapshot
 
 States = dict[str, State]
 
 
 def run_stage(stage: Stage, x: Any, carried: States, start: int | Tensor, lengths: Tensor | None) -> tuple[Any, States]:
-    """One layer on [T, B, ...] from step `start`. Returns its output and the last state of each neuron layer in it."""
+    """Runs one layer on [T, B, ...] from step `start`. Returns its output and the last state of its neurons."""
     layer = stage.layer
     if isinstance(layer, Pool):
         return private.tree_map(lambda sequence: layer(sequence, lengths), x), {}
@@ -42,27 +44,51 @@ def run_stage(stage: Stage, x: Any, carried: States, start: int | Tensor, length
 def _run_block(
     stage: Stage, x: Tensor, carried: States, start: int | Tensor, lengths: Tensor | None
 ) -> tuple[Tensor, States]:
-    """Any other layer. Neurons inside it, as in a residual block, must keep their state on the module."""
-    layer = stage.layer
-    inner = {name: (neuron, _inner_adapter(stage, neuron)) for name, neuron in named_neurons(layer, stage.name)}
+    """Runs any other layer. Neurons inside it, as in a residual block, must keep their state on the module."""
+    layer, neurons = stage.layer, dict(named_neurons(stage.layer, stage.name))
+    stateful = list(stateful_layers(layer, stage.name))
     if isinstance(layer, FoldTime):
+        if hidden := [*neurons.values(), *(part for _, part, _ in stateful)]:
+            raise _hidden(stage, hidden[0])
         return layer(x, None if lengths is None else within(lengths, len(x))), {}
     if lengths is not None and any(hasattr(part, "track_running_stats") and part.training for part in layer.modules()):
         raise ValueError(f"{_label(stage)} would take its statistics from padding too. Put it in snn_rhythm.FoldTime.")
-    for name, (neuron, adapter) in inner.items():
-        adapter.reset(neuron)
-        if own := carried.get(name):
-            adapter.write(neuron, at_step(own, start) if isinstance(neuron, Gated) else own)
-    outputs = _steps_of_block(stage, x)
-    states = {name: without_step(adapter.read(neuron)) for name, (neuron, adapter) in inner.items()}
-    for neuron, adapter in inner.values():
-        adapter.reset(neuron)
-    return torch.stack(outputs), states
+    with ExitStack() as stack:
+        for _, part, description in stateful:
+            stack.enter_context(description.stepping(part))
+        if neurons or stateful:
+            reset_state(layer)
+            stack.callback(reset_state, layer)
+        _read(stage, neurons)
+        for name, neuron in neurons.items():
+            if own := carried.get(name):
+                adapter_for(neuron).write(neuron, at_step(own, start) if isinstance(neuron, Gated) else own)
+        others = [(name, part) for name, part, _ in stateful if name not in neurons]
+        is_continued = bool(others) and (isinstance(start, Tensor) or start > 0)
+        afresh = Snapshot(others if is_continued else [])
+        outputs = _steps_of_block(stage, x)
+        if kept := afresh.changed():
+            raise UnsupportedNeuronError(
+                f"{_label(stage)} keeps {kept} from one step to the next, which a stream's state cannot carry. "
+                "Run whole sequences."
+            )
+        return torch.stack(outputs), _read(stage, neurons)
+
+
+def _read(stage: Stage, neurons: dict[str, nn.Module]) -> States:
+    states = {}
+    for name, neuron in neurons.items():
+        adapter = adapter_for(neuron)
+        try:
+            states[name] = without_step(adapter.read(neuron))
+        except UnsupportedNeuronError:
+            raise _hidden(stage, neuron) from None
+    return states
 
 
 def _steps_of_block(stage: Stage, x: Tensor) -> list[Tensor]:
     layer, steps = stage.layer, x.unbind(0)
-    before = _attributes(layer)
+    memory = MemoryCheck(layer)
     try:
         first = layer(steps[0])
     except (RuntimeError, TypeError, IndexError, ValueError, AttributeError) as error:
@@ -71,63 +97,25 @@ def _steps_of_block(stage: Stage, x: Tensor) -> list[Tensor]:
         problem = f"{_label(stage)} cannot be called on one step, of shape {tuple(steps[0].shape)}: {error}"
         raise (ValueError if isinstance(layer, nn.Linear) else TypeError)(problem) from error
     if not isinstance(first, Tensor):
-        raise TypeError(
+        raise UnsupportedNeuronError(
             f"{_label(stage)} returns a {type(first).__name__}, not a tensor. "
             "If it is a neuron, declare its state with @snn_rhythm.register."
         )
-    changed = [key for key, (mark, _) in _attributes(layer).items() if mark != before.get(key, (None,))[0]]
-    if changed and not private.is_transforming() and _has_memory(layer, steps[0], changed):
-        for part, name in changed:
-            setattr(part, name, before[part, name][1]) if (part, name) in before else delattr(part, name)
+    outputs = [first, *map(layer, steps[1:])]
+    if kept := memory.found(x):
         raise UnsupportedNeuronError(
-            f"{_label(stage)} keeps {[name for _, name in changed]} from one step to the next, and nothing would reset "
-            "it between sequences. Declare its state with @snn_rhythm.register(state=...)."
+            f"{_label(stage)} keeps {kept} from one step to the next, and nothing would reset it between sequences. "
+            "Declare its state with @snn_rhythm.register(state=...)."
         )
-    return [first, *map(layer, steps[1:])]
-
-
-def _attributes(layer: nn.Module) -> dict[tuple[nn.Module, str], tuple[Any, Any]]:
-    """Of the parts that are neither known neurons nor PyTorch's own: a mark that changes with each, and its value."""
-    neurons = {part for _, neuron in named_neurons(layer) for part in neuron.modules()}
-    unknown = [
-        part for part in layer.modules() if part not in neurons and not type(part).__module__.startswith("torch.")
-    ]
-    return {
-        (part, name): (private.mark_of(value), value)
-        for part in unknown
-        for name, value in (vars(part) | private.buffers_of(part)).items()
-        if name not in private.MODULE_INTERNALS
-    }
-
-
-def _has_memory(layer: nn.Module, step: Tensor, changed: list[tuple[nn.Module, str]]) -> bool:
-    """Whether the same input twice more gives different results. Records and running statistics do not count."""
-    neurons = [neuron for _, neuron in named_neurons(layer)]
-    seen = []
-    with leaving_no_trace(layer, step.device), torch.no_grad():
-        for _ in range(2):
-            for neuron in neurons:
-                adapter_for(neuron).reset(neuron)
-            with keeping_randomness(step.device):
-                output = layer.forward(step.clone())
-            values = [getattr(part, name) for part, name in changed]
-            per_sample = [
-                value for value in values if isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(step)
-            ]
-            is_statistic = all(name in private.buffers_of(part) for part, name in changed) and not per_sample
-            seen.append([] if is_statistic else [value.clone() for value in (output, *per_sample)])
-    return not all(a.shape == b.shape and a.isclose(b, 0, 0, equal_nan=True).all() for a, b in zip(*seen, strict=False))
+    return outputs
 
 
 def _label(stage: Stage) -> str:
     return f"layer {stage.name} ({type(stage.layer).__name__})"
 
 
-def _inner_adapter(stage: Stage, neuron: nn.Module) -> AttributeAdapter:
-    adapter = adapter_for(neuron)
-    if isinstance(stage.layer, FoldTime) or not isinstance(adapter, AttributeAdapter):
-        raise TypeError(
-            f"{_label(stage)} hides a {type(neuron).__name__} whose state cannot be carried from step to step. "
-            "Put the neuron directly in the Sequential."
-        )
-    return adapter
+def _hidden(stage: Stage, part: nn.Module) -> UnsupportedNeuronError:
+    return UnsupportedNeuronError(
+        f"{_label(stage)} hides a {type(part).__name__} whose state cannot be carried from step to step. "
+        "Put it directly in the Sequential."
+    )

@@ -6,13 +6,14 @@ taken for granted, since every pickled model holds them by those names.
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from snn_rhythm.support import trees
 from snn_rhythm.support.features import Feature, find
@@ -31,6 +32,7 @@ tree_map = find("torch.utils._pytree.tree_map", trees.tree_map)
 tree_map_only = find("torch.utils._pytree.tree_map_only", trees.tree_map_only)
 hidden_from_compiler = find("torch._disable_dynamo", torch.compiler.disable)  # The public one imports the compiler.
 copy_each = find("torch._foreach_copy_", lambda targets, sources: [*map(Tensor.copy_, targets, sources)])
+_is_in_jit_trace = find("torch.jit.is_tracing", lambda: False)  # PyTorch is removing `torch.jit`.
 
 FUSING.needs("torch.utils._pytree.tree_flatten")
 FUSING.needs("torch.utils._pytree.tree_unflatten")
@@ -43,8 +45,6 @@ Operator = _TORCH_COMPILE.needs("torch._ops.OperatorBase", ())
 
 ignoring_subclasses = FUSING.needs("torch._C.DisableTorchFunctionSubclass", nullcontext)
 """A context in which operations treat every tensor as a plain one. Plain gating is only quicker for it."""
-ignoring_torch_functions = FUSING.needs("torch._C.DisableTorchFunction", nullcontext)
-"""The same, and no `TorchFunctionMode` sees them."""
 NO_TORCH_FUNCTION: Any = nn.Parameter.__torch_function__
 
 CORE_LIBRARY = FUSING.needs("torch._C.__file__")
@@ -61,6 +61,9 @@ _make_wrapper = FUSING.calls("torch.Tensor._make_wrapper_subclass")
 _count_dispatch_modes = FUSING.calls("torch._C._len_torch_dispatch_stack")
 _count_function_modes = FUSING.calls("torch._C._len_torch_function_stack")
 _function_modes = FUSING.calls("torch.overrides._get_current_function_mode_stack")
+_are_modes_ignored = FUSING.calls("torch._C._is_torch_function_all_disabled")
+_heeding_torch_functions = FUSING.calls("torch._C._EnableTorchFunction")
+_without_top_mode = FUSING.calls("torch.overrides._pop_mode_temporarily")
 _DeviceContext = FUSING.needs("torch.utils._device.DeviceContext")
 _is_forward_gradient_enabled = FUSING.calls("torch._C._is_fwd_grad_enabled")
 FUSING.needs("torch.autograd.forward_ad._current_level")
@@ -71,6 +74,11 @@ _is_in_torch_func = _TORCH_FUNC.calls("torch._C._are_functorch_transforms_active
 _current_backward_pass = _CHECKPOINTING.calls("torch._C._current_graph_task_id", lambda: -1)
 _VERSIONS.needs("torch.Tensor._version")
 
+_ignoring_modes_too = FUSING.needs("torch._C.DisableTorchFunction")
+ignoring_torch_functions = ignoring_subclasses if FUSING.missing else _ignoring_modes_too
+"""A context in which no `TorchFunctionMode` sees operations either. That matters only while a call is recorded."""
+_ARE_MODES_IGNORABLE = not FUSING.missing
+
 
 def call_ignoring_subclasses(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function` as under `ignoring_subclasses`, even where that is missing."""
@@ -78,6 +86,19 @@ def call_ignoring_subclasses(function: Callable[..., Any], *args: Any) -> Any:
         return Tensor.__torch_function__(function, (), args)
     with ignoring_subclasses():
         return function(*args)
+
+
+@contextmanager
+def always_in(mode: TorchFunctionMode) -> Iterator[None]:
+    """Enters `mode` even under `ignoring_torch_functions`, where other modes and subclasses stay ignored."""
+    with ExitStack() as stack:
+        if _ARE_MODES_IGNORABLE and _are_modes_ignored():
+            for _ in range(_count_function_modes()):
+                stack.enter_context(_without_top_mode())
+            stack.enter_context(_heeding_torch_functions())
+            stack.enter_context(ignoring_subclasses())
+        stack.enter_context(mode)
+        yield
 
 
 def has_own_hooks(module: nn.Module) -> bool:
@@ -132,17 +153,6 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return [*map(_version_of, tensors)]
     except RuntimeError:
         return [*map(version, tensors)]
-
-
-def mark_of(value: Any) -> Any:
-    """Compares equal for as long as `value` is neither replaced nor changed in place."""
-    if isinstance(value, Tensor):
-        return id(value), version(value)
-    if isinstance(value, list | tuple):
-        return [mark_of(item) for item in value]
-    if isinstance(value, dict):
-        return [mark_of(item) for item in value.values()]
-    return repr(value) if isinstance(value, int | float) else id(value)
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -214,7 +224,7 @@ def is_tracing_python() -> bool:
 
 def is_exporting() -> bool:
     """Returns whether `torch.export` or `torch.jit.trace` is recording operations for use without Python."""
-    return _is_in_export() or torch.jit.is_tracing()
+    return _is_in_export() or _is_in_jit_trace()
 
 
 def _is_in_export() -> bool:
@@ -224,7 +234,7 @@ def _is_in_export() -> bool:
 
 def is_transforming() -> bool:
     """Returns whether `torch.func`, `torch.compile` or an exporter is running, so that values must not be read."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_in_torch_func()
+    return torch.compiler.is_compiling() or _is_in_jit_trace() or _is_in_torch_func()
 
 
 THIN_SUBCLASSES: list[type] = []

@@ -3,11 +3,11 @@
 import copy
 import io
 
-import norse.torch as norse
 import pytest
 import snntorch as snn
 import torch
-from hypothesis import given
+from catalogue import needs_norse, norse
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from snntorch import utils
 from torch import nn
@@ -48,6 +48,13 @@ KEEPING = {
     "in place": lambda v: zeroed_in_place(v.clone()),
     "file": lambda v: saved_and_loaded(v.detach()),
 }
+UNSEEN = {
+    "constructor": lambda v: torch.tensor(v),
+    "variable": lambda v: torch.autograd.Variable(v.data),
+    "numpy": lambda v: torch.from_numpy(v.detach().numpy().astype("float64")).float(),
+    "shared with numpy": lambda v: torch.from_numpy(v.detach().numpy()),
+    "list": lambda v: torch.Tensor(v.tolist()),
+}
 REWINDING = {
     "zeros": torch.zeros_like,
     "noise": lambda v: 0.1 * torch.rand_like(v),
@@ -80,7 +87,7 @@ def stepper(style):
     return step
 
 
-@pytest.mark.parametrize("style", ["explicit", "hidden", "norse"])
+@pytest.mark.parametrize("style", ["explicit", "hidden", pytest.param("norse", marks=needs_norse)])
 @given(edits=st.lists(st.sampled_from([*KEEPING, *KEEPING, *REWINDING]), min_size=1, max_size=8))
 def test_edits_keep_the_step_and_fresh_states_rewind_it(style, edits):
     step, t = stepper(style), 0
@@ -90,6 +97,40 @@ def test_edits_keep_the_step_and_fresh_states_rewind_it(style, edits):
         spikes = step((KEEPING | REWINDING)[name])
         assert type(spikes) is torch.Tensor
         assert spikes.tolist() == [torch.eye(PERIOD)[t % PERIOD].tolist()] * 2
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("style", ["explicit", "hidden", pytest.param("norse", marks=needs_norse)])
+@given(edits=st.lists(st.sampled_from([*UNSEEN, *UNSEEN, "copy", "zeros", "noise", "cleared"]), min_size=1, max_size=8))
+@settings(max_examples=30)
+def test_a_copy_that_no_tensor_notices_keeps_the_step(style, edits):
+    step, t = stepper(style), 0
+    step(None)
+    for name in edits:
+        t = 0 if name in REWINDING else t + 1
+        assert step((KEEPING | UNSEEN | REWINDING)[name])[0].argmax() == t % PERIOD
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_a_blank_state_goes_on_by_its_memory_or_asks_for_the_step():
+    lif, x = sr.gate(snn.Leaky(0.9), sr.Rhythm.from_steps(3, 1, 2)), torch.ones(2, 3)
+    mem = lif(x, lif.init_leaky())[1]
+    lif(x, UNSEEN["variable"](mem))
+    assert lif.clock == 2
+    mem = lif(x, lif.init_leaky())[1]
+    with pytest.raises(RuntimeError, match="t=step"):
+        lif(x, torch.tensor(mem))
+    for _ in range(2):  # A silent layer whose sequences start from zeros of the caller's own.
+        lif(0 * x, lif(0 * x, lif.init_leaky())[1])
+        lif(0 * x, lif(0 * x, torch.zeros(2, 3))[1])
+        assert lif.clock == 2
+
+
+def test_a_clock_that_stays_at_its_first_step_is_reported():
+    lif, mem = sr.gate(snn.Leaky(0.9), sr.Rhythm.from_steps(3, 1)), torch.zeros(2, 3)
+    with pytest.warns(UserWarning, match="stayed at step 0"):
+        for _ in range(20):
+            mem = torch.from_numpy(0.5 * lif(torch.rand(2, 3), mem)[1].numpy())
 
 
 def test_one_neuron_serves_two_sequences_in_turn():
@@ -109,6 +150,7 @@ def test_records_and_losses_are_plain_tensors():
     assert repr(mems[0]).startswith("tensor(")
 
 
+@needs_norse
 def test_a_recorded_norse_state_goes_on_from_its_own_row():
     layer, x = sr.gate(norse.LIF(record_states=True), sr.Rhythm(period=(2, 5), duty=0.5)), 9 * torch.rand(9, 2, 4)
     spikes, states = layer(x)

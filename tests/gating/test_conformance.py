@@ -25,6 +25,7 @@ def test_the_support_table_lists_what_the_suite_covers():
     rows = re.findall(r"^\| (`.*?) \| (yes|no)\b", (Path(__file__).parents[2] / "docs/neurons.md").read_text(), re.M)
     table = {name: fused == "yes" for names, fused in rows for name in re.findall(r"`(\w+)`", names)}
     pytest.importorskip("spikingjelly")
+    pytest.importorskip("norse")
     assert table == {name: case.fused for name, case in ALL.items()}
 
 

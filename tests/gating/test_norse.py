@@ -4,7 +4,9 @@ import pickle
 import norse.torch as norse
 import pytest
 import torch
+from norse.torch.functional.leaky_integrator import li_feed_forward_step
 from norse.torch.functional.lif import LIFFeedForwardState
+from norse.torch.module.snn import SNNCell
 from torch import nn
 from torch.utils._pytree import tree_map
 
@@ -135,3 +137,32 @@ def test_refusals():
         sr.gate(Counting(), rhythm())(inputs()[0])
     with pytest.raises(sr.UnsupportedNeuronError, match="LIFRecurrentCell"):
         sr.gate(norse.LIFCorrelation(4, 4), rhythm())
+
+
+@pytest.mark.parametrize("is_norses_own", [False, True])
+@pytest.mark.parametrize("copied", [torch.clone, torch.Tensor.detach, lambda v: v + 0])
+def test_an_integrator_that_keeps_a_copy_of_its_output_holds_it(copied, is_norses_own):
+    def step(x, state, p, dt):
+        v, new = li_feed_forward_step(x, state, p, dt)
+        return v, new._replace(v=copied(v))
+
+    cell = norse.LICell()
+    cell.activation, step.__module__ = step, "norse.torch.functional" if is_norses_own else __name__
+    expected = loop(cell, inputs(12)[::3])[0].repeat_interleave(3, 0)
+    sr.gate(cell, sr.Rhythm.from_steps(3, 1))
+    assert torch.equal(loop(cell, inputs(12))[0], expected)
+    torch.testing.assert_close(sr.Sequential(cell, engine="fused")(inputs(12).requires_grad_()), expected)
+
+
+def test_a_cell_that_is_reset_by_its_last_spike_is_refused():
+    def step(x, state, p, dt):
+        v = 0.9 * state.v * (1 - state.z) + x
+        z = (v > 1).float()
+        return z, norse.LIFState(z, v, state.i)
+
+    def make():
+        return SNNCell(step, lambda x: norse.LIFState(*torch.zeros(3, *x.shape)), None)
+
+    with pytest.raises(sr.UnsupportedNeuronError, match="reset by its last spike, z"):
+        loop(sr.gate(make(), rhythm()), inputs())
+    assert loop(sr.gate(make(), rhythm(), reset_on_wake=False), inputs())[0].any()

@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import snntorch as snn
@@ -110,3 +112,75 @@ check_conformance(toy_neurons.Perfect, (4,))
     assert result.returncode == 0, result.stderr
     assert "plugin 'broken' (toy_neurons.missing) failed to load" in result.stderr
     assert "'norse'" not in result.stderr
+
+
+State = namedtuple("State", "tired v")
+
+
+@pytest.mark.parametrize("form", ["tuple", "list", "optional", "named"])
+def test_a_neuron_that_takes_its_state_as_one_tuple(form):
+    @sr.register(state={"v": "held", "tired": "free"})
+    class Packed(nn.Module):
+        def forward(self, x, state=None):
+            state = (torch.zeros_like(x), torch.zeros_like(x)) if state is None else state
+            v, tired = (state.v, state.tired) if form == "named" else state
+            v = 0.5 * v + x - tired
+            spikes = spike(v - 1)
+            v, tired = v - spikes, 0.5 * tired + 0.125
+            return spikes, {"list": [v, tired], "named": State(tired, v)}.get(form, (v, tired))
+
+    def run(x):
+        zeros, outputs = torch.zeros(x.shape[1:]), []
+        state = {"optional": None, "list": [zeros, zeros], "named": State(zeros, zeros)}.get(form, (zeros, zeros))
+        for step in x:
+            output, state = cell(step, state)
+            outputs.append(output)
+        return torch.stack(outputs), state
+
+    cell, x = sr.gate(Packed(), sr.Rhythm.from_steps(2, 1)), torch.full((4, 1, 1), 1.5)
+    for call in (run, run, sr.compile(run, "fused")):
+        spikes, state = call(x)
+        # The potential is 1.5 and then 0.5 * 0.5 + 1.5 - 0.1875, less 1 for each spike. The fatigue moves four times.
+        expected = {"list": [0.5625, 0.234375], "named": State(0.234375, 0.5625)}.get(form, (0.5625, 0.234375))
+        assert (spikes.flatten().tolist(), type(state), [*map(float, state)]) == (
+            [1, 0, 1, 0],
+            type(expected),
+            [*expected],
+        )
+    check_conformance(Packed, (5,), fused=form == "tuple")
+
+
+def test_an_output_that_is_a_copy_of_a_variable_is_held_and_a_held_copy_of_the_spikes_is_not():
+    @sr.register(state={"v": "held"})
+    class Leak(nn.Module):
+        def forward(self, x, v):
+            v = 0.5 * v + x
+            return v.clone(), v
+
+    @sr.register(state={"v": "held", "last": "held"})
+    class Spiking(nn.Module):
+        def forward(self, x, v, last):
+            v = 0.5 * v * (1 - last) + x
+            spikes = spike(v - 1)
+            return spikes, v, spikes.clone()
+
+    x = torch.tensor([0.0, 9, 2, 9, 2, 9]).view(6, 1, 1)
+    for engine in ("reference", "fused"):
+        leak, spiking = (
+            sr.Sequential(sr.gate(cls(), sr.Rhythm.from_steps(2, 1)), engine=engine) for cls in (Leak, Spiking)
+        )
+        assert leak(x).flatten().tolist() == [0, 0, 2, 2, 3, 3]
+        assert spiking(x).flatten().tolist() == [0, 0, 1, 0, 1, 0]
+    check_conformance(Leak, (5,), fused=True)
+
+
+def test_state_in_a_helper_object_is_refused():
+    class Helped(snn.Leaky):
+        def forward(self, x, mem=None):
+            self.helper.total = self.helper.total + x
+            return super().forward(self.helper.total, mem)
+
+    lif = Helped(0.9)
+    lif.helper = SimpleNamespace(total=0)
+    with pytest.raises(sr.UnsupportedNeuronError, match=r"changes \['helper'\]"):
+        sr.gate(lif, sr.Rhythm())(torch.ones(2, 3))

@@ -7,12 +7,15 @@ import pickle
 
 import pytest
 import torch
+from catalogue import SPIKINGJELLY, N
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import snn_rhythm as sr
 import snn_rhythm_adapters.spikingjelly
+from snn_rhythm.testing import check_conformance
 
 pytest.importorskip("spikingjelly")
 from spikingjelly.activation_based import functional, layer, neuron, surrogate
@@ -121,6 +124,96 @@ def test_compile_carries_the_state_until_a_reset(mode):
     assert {row.engine for row in fast.explain(X[:7])} == {"fused"}
 
 
+@pytest.mark.parametrize("mode", "sm")
+@pytest.mark.parametrize("name", [*SPIKINGJELLY, "STBIFNode"])
+def test_each_gated_node_gives_spikingjellys_own_results_and_records(name, mode):
+    bare = neuron.STBIFNode(0.5, 8) if name == "STBIFNode" else SPIKINGJELLY[name].make()
+    x = (3 * torch.rand(10, 2, N)).requires_grad_(name != "STBIFNode")
+    record = "state_seqs" if hasattr(bare, "state_seqs") else "v_seq"
+    if hasattr(bare, record):
+        setattr(bare, f"store_{record}", True)
+    gated = sr.gate(copy.deepcopy(bare), sr.Rhythm.from_steps(2, 1))
+    y, expected = run(gated, x, mode), run(bare, x[::2], mode)
+    assert y.any() and not y[1::2].any()
+    torch.testing.assert_close([y[::2], *gated.memories()], [expected, *bare.memories()])
+    if x.requires_grad:
+        torch.testing.assert_close(with_gradients(y[::2], x), with_gradients(expected, x))
+    kept = tree_map_only(torch.Tensor, lambda steps: steps[::2], getattr(gated, record, None))
+    torch.testing.assert_close(kept, getattr(bare, record, None))
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_compile_fuses_a_node_that_stores_its_potentials(is_gated):
+    net = nn.Sequential(nn.Linear(4, 8), neuron.CUBALIFNode())
+    net[1].step_mode, net[1].store_v_seq = "m", True
+    net = sr.gate_model(net, layers="1", **RHYTHM) if is_gated else net
+    results = []
+    for call in (net, *[sr.compile(net, "fused")] * 3):
+        sr.reset(net)
+        results.append([call(X), with_gradients(net[1].v_seq, *net.parameters()), *net[1].memories()])
+    torch.testing.assert_close(results[1:], results[:1] * 3)
+
+
+def test_a_users_own_nodes_are_gated_and_fused():
+    class Squaring(neuron.SimpleBaseNode):
+        def neuronal_charge(self, x):
+            self.v = 0.5 * self.v + x * x
+
+    class Functional(neuron.BaseNode):
+        def single_step_functional_forward(self, inputs, states):
+            v = 0.5 * states[0] + inputs[0]
+            spike = self.surrogate_function(v - 1)
+            return (spike,), (v - spike,)
+
+    for cls in (Squaring, Functional):
+        check_conformance(cls, (4,), fused=True)
+        gated = sr.gate(cls(), sr.Rhythm.from_steps(2, 1))
+        assert torch.equal(run(gated, X, "m")[::2], run(cls(), X[::2], "m"))
+
+
+STATEFUL = {
+    "filter": lambda: layer.SynapseFilter(3.0),
+    "delay": lambda: layer.Delay(2),
+    "dropout": lambda: layer.Dropout(0.5),
+    "recurrent": lambda: layer.LinearRecurrentContainer(neuron.LIFNode(v_threshold=0.1), 4, 4),
+    "block": lambda: layer.ElementWiseRecurrentContainer(neuron.IFNode(), torch.add),
+}
+
+
+@pytest.mark.parametrize("engine", ["auto", "reference"])
+@pytest.mark.parametrize("mode", "sm")
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_a_stateful_layer_starts_afresh_in_a_sequential_and_after_a_reset(kind, mode, engine):
+    own = nn.Sequential(neuron.IFNode(), STATEFUL[kind]())
+    torch.manual_seed(1)
+    expected = run(own, X, mode)
+    net = sr.Sequential(*own, engine=engine)  # It comes with the state that the call above has left.
+    for _ in range(3):
+        torch.manual_seed(1)
+        torch.testing.assert_close(net(X), expected)
+    with pytest.raises(sr.UnsupportedNeuronError, match="a stream's state cannot carry"):
+        net.engine = "reference"
+        net.stream(X, net.stream(X)[1])
+    assert own[1].step_mode == mode
+    own(X if mode == "m" else X[0])
+    sr.reset(own)
+    torch.manual_seed(1)
+    torch.testing.assert_close(run(own, X, mode), expected)
+
+
+def test_a_readout_of_whole_sequences_is_left_alone_but_cannot_be_stepped():
+    net = nn.Sequential(neuron.IFNode(step_mode="m"), nn.Linear(4, 2), neuron.NonSpikingLIFNode(decode="max-mem"))
+    assert sr.gate_model(net, X, **RHYTHM)(X).shape == (3, 2)
+    with pytest.raises(sr.UnsupportedNeuronError, match="NonSpikingLIFNode takes whole sequences"):
+        sr.Sequential(*net)(X)
+
+
+def test_the_release_before_two_is_named():
+    base = type("BaseNode", (nn.Module,), {"__module__": "spikingjelly.activation_based.neuron"})
+    with pytest.raises(sr.UnsupportedNeuronError, match=r"0\.0\.0\.0\.14.*2\.0"):
+        sr.gate(type("IFNode", (base,), {})(), sr.Rhythm())
+
+
 def test_other_dynamics_are_refused():
     class Adaptive(neuron.LIFNode):
         def __init__(self):
@@ -131,7 +224,7 @@ def test_other_dynamics_are_refused():
         def single_step_forward(self, x):
             return super().single_step_forward(2 * x)
 
-    for node in (Adaptive(), Doubled(), neuron.QIFNode()):
+    for node in (Adaptive(), Doubled(), neuron.PSN(4), neuron.OTTTLIFNode(), neuron.MPBNLIFNode(out_features=4)):
         with pytest.raises(sr.UnsupportedNeuronError, match=type(node).__name__):
             sr.gate_model(nn.Sequential(node), **RHYTHM)
 
@@ -139,4 +232,5 @@ def test_other_dynamics_are_refused():
 def test_the_adapter_uses_only_the_public_protocol():
     tree = ast.parse(inspect.getsource(snn_rhythm_adapters.spikingjelly))
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "snn_rhythm" in node.module]
-    assert {node.module.partition(".")[2] for node in imports} <= {"adapter", "conventions", "errors", "registry"}
+    used = {node.module.partition(".")[2] for node in imports if node.module.startswith("snn_rhythm.")}
+    assert used <= {"adapter", "conventions", "errors", "gating.registry"}

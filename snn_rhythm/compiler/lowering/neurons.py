@@ -53,13 +53,14 @@ class TracedNeuron:
         )
 
     def _bare(self, x: Tensor, on: Tensor, may_reset: Tensor, *values: Tensor) -> list[Tensor]:
-        call, phase = self.call, Phase(on, may_reset if self._skips_reset else None)
+        call, phase = self.call, Phase(on, may_reset if self._skips_reset else None, was_on=may_reset)
         old = dict(zip(call.variables, values, strict=True))
         output, new = call.adapter.step(call.neuron, x, old, phase if self.is_gated else None)
         return [output, *(new[name] for name in call.variables)]
 
     def is_silent(self, result: str | None) -> bool:
         """Whether a result of the step is zero while the neuron is off."""
+        result = result or self.call.adapter.output_variable(self.call.neuron)
         return result is None or self.roles[result] is Role.SPIKE
 
     def lower(self, drives: list[Value], outputs: list[str | None], keeps_state: bool) -> LoweredNeuron:
