@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import librosa
 import numpy as np
+import scipy.io
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ _RATE = 16_000
 class Data(NamedTuple):
     x: Tensor
     labels: Tensor
+    """Classes, or the real values of a forecast."""
     held_out: Tensor
     """bool [samples]: those that validate."""
 
@@ -60,6 +62,57 @@ def heidelberg_digits(root: Path) -> Data:
     return _audio([folder / "audio" / name for name in names], labels, held_out)
 
 
+@functools.cache
+def wrist(root: Path) -> Data:
+    """WISDM's watch gyroscope in windows of one activity, [windows, 160, 3]. Every fifth person validates."""
+    with np.load(root / "series" / "wisdm_watch_gyro.npz") as file:
+        columns = file["x"] * file["scale"], file["y"], file["subject"]
+    x, labels, people = (torch.tensor(each[: len(each) // 160 * 160]).unflatten(0, (-1, 160)) for each in columns)
+    is_pure = (labels == labels[:, :1]).all(1) & (people == people[:, :1]).all(1)
+    person = people[is_pure, 0].unique(return_inverse=True)[1]
+    return _standardised(x[is_pure].float(), labels[is_pure, 0].unique(return_inverse=True)[1], person % 5 == 0)
+
+
+@functools.cache
+def engine_noise(root: Path) -> Data:
+    """FordA's training set, [3601, 500, 1], of which every fourth validates."""
+    with np.load(root / "series" / "FordA.npz") as file:
+        x, labels = torch.tensor(file["x_train"] * file["scale"]).float(), torch.tensor(file["y_train"] > 0).long()
+    return Data(x.view(len(x), -1, 1), labels, torch.arange(len(x)) % 4 == 0)
+
+
+@functools.cache
+def ucr(root: Path, name: str) -> Data:
+    """A training set of the UCR archive, [series, T, 1], of which every third validates."""
+    rows = torch.tensor(np.loadtxt(root / "ucr" / f"{name}_TRAIN.tsv", dtype=np.float32))
+    labels = rows[:, 0].unique(return_inverse=True)[1]
+    return _standardised(rows[:, 1:, None].nan_to_num(), labels, torch.arange(len(rows)) % 3 == 0)
+
+
+@functools.cache
+def ecg_waves(root: Path) -> Data:
+    """The QT database as spikes, [618, 1300, 4], with the wave of each step as its label. Every fifth validates."""
+    file = scipy.io.loadmat(root / "ecg" / "QTDB_train.mat")
+    x, labels = torch.tensor(file["x"][:, :1300]).float(), torch.tensor(file["y"][:, :1300]).argmax(2)
+    return Data(x, labels, torch.arange(len(x)) % 5 == 0)
+
+
+@functools.cache
+def mackey_glass(root: Path) -> Data:
+    """A synthetic series in windows, [1000, 240, 1], with targets 5 steps ahead. The last fifth validates."""
+    values = [1.2] * 18
+    for _ in range(20_745):
+        values.append(0.9 * values[-1] + 0.2 * values[-18] / (1 + values[-18] ** 10))
+    series = torch.tensor(values[500:])
+    windows = ((series - series.mean()) / series.std()).unfold(0, 245, 20)[:1000, :, None]
+    return Data(windows[:, :-5], windows[:, 5:], torch.arange(1000) >= 800)
+
+
+def _standardised(x: Tensor, labels: Tensor, held_out: Tensor) -> Data:
+    deviation, mean = torch.std_mean(x[~held_out], dim=(0, 1))
+    return Data((x - mean) / deviation, labels, held_out)
+
+
 def _audio(paths: list[Path], labels: list[int], held_out: list[bool]) -> Data:
     """A second of log-mel frames per clip, standardised on the training clips."""
 
@@ -68,6 +121,5 @@ def _audio(paths: list[Path], labels: list[int], held_out: list[bool]) -> Data:
         power = librosa.feature.melspectrogram(y=sound, sr=_RATE, n_fft=400, hop_length=160, n_mels=40)
         return librosa.power_to_db(power, ref=np.max, top_db=60).T
 
-    x, validates = torch.tensor(np.stack([frames(path) for path in paths])), torch.tensor(held_out)
-    deviation, mean = torch.std_mean(x[~validates], dim=(0, 1))
-    return Data((x - mean) / deviation, torch.tensor(labels), validates)
+    x = torch.tensor(np.stack([frames(path) for path in paths]))
+    return _standardised(x, torch.tensor(labels), torch.tensor(held_out))

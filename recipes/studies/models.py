@@ -1,5 +1,8 @@
 """Models as their users write them: an ordinary loop over time, and nothing from snn_rhythm."""
 
+import itertools
+from collections.abc import Callable
+
 import norse.torch as norse
 import snntorch as snn
 import torch
@@ -64,22 +67,99 @@ class NorseIntegrator(nn.Module):
         return torch.stack(voltages).max(0).values
 
 
-class Listener(nn.Module):
-    """Hidden layers of 128 and a linear readout. Mel frames, [B, T, 40], to the mean output, [B, classes]."""
+class Normalised(nn.Module):
+    """Two convolutions with BatchNorm. A still image to the mean output of 4 steps, [B, 10]."""
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.weights = nn.ModuleList([nn.Linear(40, 128), nn.Linear(128, 128)])
-        self.neurons = nn.ModuleList([snn.Leaky(0.9), snn.Leaky(0.9)])
-        self.readout = nn.Linear(128, classes)
+
+        def block(inputs: int, channels: int) -> list[nn.Module]:
+            convolution = nn.Conv2d(inputs, channels, 3, stride=2, padding=1, bias=False)
+            return [convolution, nn.BatchNorm2d(channels), snn.Leaky(0.5, init_hidden=True)]
+
+        self.net = nn.Sequential(*block(1, 8), *block(8, 16), nn.Flatten(), nn.Linear(16 * 49, 10))
 
     def forward(self, x: Tensor) -> Tensor:
-        mems, total = [lif.init_leaky() for lif in self.neurons], 0
+        utils.reset(self.net)
+        return torch.stack([self.net(x) for _ in range(4)]).mean(0)
+
+
+def leaky(width: int) -> nn.Module:
+    return snn.Leaky(0.9)
+
+
+def synaptic(width: int) -> nn.Module:
+    return snn.Synaptic(0.8, 0.9)
+
+
+def recurrent(width: int) -> nn.Module:
+    return snn.RLeaky(0.9, linear_features=width)
+
+
+class Listener(nn.Module):
+    """Hidden layers of snnTorch's neurons, and a readout that is linear or `spikes`. [B, T, inputs] to [T, B, C]."""
+
+    def __init__(self, *widths: int, neuron: Callable[[int], nn.Module] = leaky, spikes: bool = False) -> None:
+        super().__init__()
+        spiking = widths if spikes else widths[:-1]
+        self.weights = nn.ModuleList([nn.Linear(*pair) for pair in itertools.pairwise(spiking)])
+        self.neurons = nn.ModuleList([neuron(width) for width in spiking[1:]])
+        self.readout = nn.Identity() if spikes else nn.Linear(*widths[-2:])
+
+    def forward(self, x: Tensor) -> Tensor:
+        for lif in self.neurons:
+            lif.reset_mem()
+        outputs = []
         for spk in x.unbind(1):
-            for layer, (fc, lif) in enumerate(zip(self.weights, self.neurons, strict=True)):
-                spk, mems[layer] = lif(fc(spk), mems[layer])
-            total = total + self.readout(spk)
-        return total / x.shape[1]
+            for fc, lif in zip(self.weights, self.neurons, strict=True):
+                spk = lif(fc(spk))[0]
+            outputs.append(self.readout(spk))
+        return torch.stack(outputs)
+
+
+class Classifier(Listener):
+    """The same with its mean output, [B, C]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).mean(0)
+
+
+class Forecaster(nn.Module):
+    """Two hidden layers with learned decays, and an integrator. [B, T, 1] to its potential at each step, [B, T, 1]."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fc1, self.lif1 = nn.Linear(1, 64), snn.Leaky(torch.rand(64), learn_beta=True)
+        self.fc2, self.lif2 = nn.Linear(64, 64), snn.Leaky(torch.rand(64), learn_beta=True)
+        self.fc3, self.out = nn.Linear(64, 1), snn.Leaky(0.5, learn_beta=True, reset_mechanism="none")
+
+    def forward(self, x: Tensor) -> Tensor:
+        mem1, mem2, mem3, record = self.lif1.init_leaky(), self.lif2.init_leaky(), self.out.init_leaky(), []
+        for frame in x.unbind(1):
+            spk1, mem1 = self.lif1(self.fc1(frame), mem1)
+            spk2, mem2 = self.lif2(self.fc2(spk1), mem2)
+            _, mem3 = self.out(self.fc3(spk2), mem3)
+            record.append(mem3)
+        return torch.stack(record, 1)
+
+
+class NorseListener(nn.Module):
+    """A recurrent LIF layer, a plain one and a leaky integrator. [B, T, inputs] to the highest voltage, [B, C]."""
+
+    def __init__(self, inputs: int, classes: int) -> None:
+        super().__init__()
+        p = norse.LIFParameters(v_th=torch.tensor(0.4), alpha=torch.tensor(10.0))
+        self.net = norse.SequentialState(
+            *(norse.LIFRecurrentCell(inputs, 64, p), nn.Linear(64, 64), norse.LIFCell(p)),
+            norse.LILinearCell(64, classes),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        state, voltages = None, []
+        for frame in x.unbind(1):
+            voltage, state = self.net(frame, state)
+            voltages.append(voltage)
+        return torch.stack(voltages).max(0).values
 
 
 def long_chain() -> list[nn.Module]:

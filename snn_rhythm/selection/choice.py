@@ -11,8 +11,10 @@ from snn_rhythm.selection.task import Task
 
 PAPER: dict[str, Any] = {"period": (10, 50), "duty": 0.1}
 
-_LONGEST = 256
-"""A state dict that is cast to bfloat16 keeps periods up to this."""
+_LONGEST_FIRST = 64
+"""The longest period of a first layer. Later layers go to twice that."""
+_SPAN_OF_A_LABEL = 100
+"""Where each step has a label, answers must come promptly, so the rhythm is at most that of so many steps."""
 _CHANNELS_ON = 4
 """With fewer on at a time, a wave per channel leaves steps at which the whole layer is deaf."""
 
@@ -54,8 +56,7 @@ def ladder(layer: Layer) -> dict[str, dict[str, Any]]:
 
 def time_scales(shortest: float, longest: float) -> dict[str, Any]:
     """Settings for periods spread evenly in their logarithm, with one on-step in each, or in each ten steps."""
-    low, high = (min(max(1, round(bound)), _LONGEST) for bound in (shortest, longest))
-    return {"period": (min(low, high), high), "duty": 0.1, "spacing": "log"}
+    return {"period": (max(1, round(shortest)), round(longest)), "duty": 0.1, "spacing": "log"}
 
 
 def _cut_to(steps: int | None, settings: dict[str, Any]) -> dict[str, Any]:
@@ -65,15 +66,18 @@ def _cut_to(steps: int | None, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _suited(layer: Layer, steps: int, found: Survey) -> Choice:
-    if found.task in (Task.STEP_VALUES, Task.LAST_VALUE):
-        return Choice(None, f"the model {'seems to give' if found.is_task_guessed else 'gives'} {found.task.value}")
+    gives = f"the model {'seems to give' if found.is_task_guessed else 'gives'} {found.task.value}"
+    span = min(steps, _SPAN_OF_A_LABEL) if found.task is Task.STEP_LABELS else steps
+    longest = min((span - 10) / 4, _LONGEST_FIRST)
+    if round(longest) < 2:
+        return Choice(None, f"{steps} steps are too few for a rhythm")
+    if found.task.is_regression:
+        return Choice(None, gives)
     if layer.lacks_gain:
         return Choice(None, "what reads its spikes cannot be given a gain")
-    depth = 1 if layer.hears_input else 2
-    settings = time_scales(depth * steps / 100, depth * steps / 8)
-    if steps < 12:
-        return Choice(None, f"{steps} steps are too few for a rhythm")
-    return Choice(settings, f"the time scales of {steps} steps")
+    # Some neurons of a first layer hear every step, since nothing says how quickly the input changes.
+    shortest, longest = (1, longest) if layer.hears_input else (min(span / 250, 3), 2 * longest)
+    return Choice(time_scales(shortest, longest), f"{steps} steps" if span == steps else f"{steps} steps, and {gives}")
 
 
 def _mean_duty(settings: Mapping[str, Any]) -> float:

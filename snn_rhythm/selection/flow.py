@@ -21,6 +21,9 @@ Senders = frozenset[str | None]
 Columns = tuple[tuple[int, Senders], ...]
 """The width and the senders of each part of a concatenation."""
 
+Weight = tuple[str, str]
+"""The name of a module, and that of its weight."""
+
 _STEADY: Senders = frozenset([None])
 
 _PRODUCT = re.compile(r"(routed_)?linear|conv(_transpose)?\dd|r?matmul|(add|badd)?b?mm|einsum|tensordot|.*_cell")
@@ -48,6 +51,8 @@ class Layer:
     steps: int | None = None
     has_still_input: bool = False
     """It, or a layer before it, is given the same at every step."""
+    is_integrator: bool = False
+    """It is an output layer, and its spikes, if it has any, are not part of the result."""
     lacks_gain: bool = False
     """Something reads its spikes that cannot be given a gain."""
     width: int | None = None
@@ -66,6 +71,8 @@ class Reader:
     senders: Senders = frozenset()
     columns: set[Columns] = field(default_factory=set)
     """For each use. It is empty where the input is all of one kind."""
+    receivers: set[str] = field(default_factory=set)
+    """The layers that the product goes to."""
 
 
 class Origin(NamedTuple):
@@ -79,6 +86,8 @@ class Origin(NamedTuple):
     columns: Columns = ()
     reach: float = 0
     """Roughly how many steps of the last neurons went into it."""
+    weights: frozenset[Weight] = frozenset()
+    """Those that it has passed since the last neurons."""
 
 
 class Flow(TorchFunctionMode):
@@ -98,8 +107,8 @@ class Flow(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary({tensor: Origin() for tensor in inputs})
         self._parameters = WeakIdKeyDictionary()  # For a weight that is transposed or masked, the parameter behind it.
         self._running: list[nn.Module] = []
-        self._readers: dict[tuple[str, str], Reader] = {}
-        self._otherwise_used: set[tuple[str, str]] = set()
+        self._readers: dict[Weight, Reader] = {}
+        self._otherwise_used: set[Weight] = set()
         self._unserved: set[str | None] = set()
         self._first_inputs: dict[str, Tensor] = {}
         self._calls: dict[str, int] = {}
@@ -108,7 +117,7 @@ class Flow(TorchFunctionMode):
         """None for what owes nothing to the input."""
         return self._origins.get(value) if isinstance(value, Tensor) else None
 
-    def readers(self) -> dict[tuple[str, str], Reader]:
+    def readers(self) -> dict[Weight, Reader]:
         """The weights that can take a gain, by their module's name and their own. It settles `Layer.lacks_gain`."""
         refused = [self._readers[key].senders for key in self._otherwise_used & self._readers.keys()]
         for name, layer in self.layers.items():
@@ -169,9 +178,9 @@ class Flow(TorchFunctionMode):
             reader = self._readers.setdefault(key, Reader())
             reader.senders |= heard.senders
             reader.columns.add(heard.columns if self._has_columns(key[1], name, tensors) else ())
-        return Origin(origin.layers, reach=origin.reach)
+        return Origin(origin.layers, reach=origin.reach, weights=origin.weights.union([key] if key else []))
 
-    def _weight_among(self, tensors: list[Tensor]) -> tuple[str, str] | None:
+    def _weight_among(self, tensors: list[Tensor]) -> Weight | None:
         """The weight of a product, if it belongs to the module that is running and can take a gain there."""
         module = self._running[-1]
         names = [self._name_in(module, tensor) for tensor in tensors if tensor.ndim > 1]
@@ -222,6 +231,9 @@ class Flow(TorchFunctionMode):
         self._calls[name] = self._calls.get(name, 0) + 1
         layer.steps = max(layer.steps or 0, min(step.t + 1, self._calls[name]))
         layer.has_still_input = layer.has_still_input and torch.equal(step.input, self._first_inputs[name])
+        for value in (step.input, step.output, *step.state.values()):  # A neuron may own weights.
+            for weight in self._origins.get(value, Origin()).weights:
+                self._readers[weight].receivers.add(name)
         # Spikes that reach an output layer through no weights are as good as the output themselves.
         own = Origin(frozenset([name]), heard.direct | {name}, frozenset([name]), reach=1)
         spikes = [value for key, value in step.state.items() if step.roles[key] is Role.SPIKE]
@@ -246,11 +258,12 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 def _merged(origins: list[Origin]) -> Origin:
     if len(origins) == 1:
         return origins[0]
-    layers, direct, senders, columns, reach = zip(*origins, strict=True)
+    layers, direct, senders, columns, reach, weights = zip(*origins, strict=True)
     return Origin(
         frozenset().union(*layers),
         frozenset().union(*direct),
         frozenset().union(*senders),
         columns[0] if len(set(columns)) == 1 else (),
         sum(reach),
+        frozenset().union(*weights),
     )

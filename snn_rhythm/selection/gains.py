@@ -1,7 +1,8 @@
-"""How large each gain is: one over the mean duty of what its weight reads."""
+"""How large each gain is. `studies.learning` measures it."""
 
+import functools
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -13,28 +14,40 @@ from snn_rhythm.gating.gates import gate
 from snn_rhythm.gating.registry import is_neuron
 from snn_rhythm.rhythms.rhythm import Rhythm
 from snn_rhythm.selection.flow import Reader, Senders
+from snn_rhythm.selection.survey import Survey
 
 
-def add_gains(model: nn.Module, readers: Mapping[tuple[str, str], Reader], duties: Mapping[str, float]) -> None:
-    """Amplify the `readers` of the layers that have these `duties`."""
-    for (path, name), reader in readers.items():
+def add_gains(model: nn.Module, found: Survey, rhythms: Mapping[str, Rhythm]) -> None:
+    """Amplify the weights that read the layers to which these `rhythms` have been given."""
+    duties = {name: (rhythm.on / rhythm.period).cpu() for name, rhythm in rhythms.items() if rhythm.size is not None}
+    for (path, name), reader in found.readers.items():
         module = uncompiled(model.get_submodule(path))
-        gain = _gain_of(reader, getattr(module, name), duties)
+        gain_for = functools.partial(_gain_for, reader, found, duties)
+        gain = _by_columns(reader, getattr(module, name), gain_for)
         if (gain != 1).any():
             if is_neuron(module) and not isinstance(module, Gated):
                 gate(module, Rhythm.always_on()).rhythm.reason = "its weights have a gain"  # type: ignore[union-attr]
             amplify(module, name, gain)
 
 
-def _gain_of(reader: Reader, weight: Tensor, duties: Mapping[str, float]) -> Tensor:
+def _gain_for(reader: Reader, found: Survey, duties: Mapping[str, Tensor], senders: Senders) -> float:
+    """Where all neurons of the `senders` have the duty d, it is 1 / d."""
+    if senders <= reader.receivers:
+        return 1  # Feedback that is amplified grows from step to step, and so does its gradient.
+    layers = [
+        duties[name] if name in duties and duties[name].any() else torch.ones(1) for name in sorted(senders, key=str)
+    ]
+    if all(found.layers[name].is_integrator for name in reader.receivers):
+        # A readout has no threshold to overdrive, and learns best where the slow neurons count in full.
+        layers = [1 / (1 / each[each > 0]).mean() for each in layers]
+    return 1 / statistics.fmean(each.mean().item() for each in layers)
+
+
+def _by_columns(reader: Reader, weight: Tensor, gain_for: Callable[[Senders], float]) -> Tensor:
     """A number or, where the weight reads a concatenation, one for each of its inputs."""
-
-    def gain_for(senders: Senders) -> float:
-        return 1 / (statistics.fmean(duties.get(name or "", 1) for name in senders) or 1)
-
     gain = torch.tensor(gain_for(reader.senders), device="cpu")
     columns = next(iter(reader.columns)) if len(reader.columns) == 1 else ()
-    gains = [gain_for(senders) for width, senders in columns for _ in range(width)]
+    gains = [each for width, senders in columns for each in [gain_for(senders)] * width]
     if len(set(gains)) > 1 and weight.shape[1] % len(gains) == 0:  # Channels may have been flattened since.
         gain = torch.tensor(gains, device="cpu").repeat_interleave(weight.shape[1] // len(gains))
         gain = gain.view(-1, *[1] * (weight.ndim - 2))

@@ -19,7 +19,6 @@ from snn_rhythm.selection.choice import Choice, choose
 from snn_rhythm.selection.flow import Layer
 from snn_rhythm.selection.gains import add_gains
 from snn_rhythm.selection.survey import Survey, survey_by_example, survey_by_order
-from snn_rhythm.selection.task import Task
 from snn_rhythm.support.text import table
 
 Own = Mapping[str, Any] | Rhythm
@@ -126,7 +125,7 @@ def gate_model(
         # With the model, where the neuron has no tensor to go by.
         gate(neurons[name], rhythm.to(device_of(plain)), reset_on_wake=wakes[name])
     if gain:
-        add_gains(plain, found.readers, {name: rhythm.mean_duty for name, rhythm in rhythms.items() if rhythm.size})
+        add_gains(plain, found, rhythms)
     follow_state_dicts(plain)
     return model
 
@@ -208,7 +207,7 @@ def _warn_of_waste(rhythms: Mapping[str, Rhythm], found: Mapping[str, Layer]) ->
 
 def _warn_of_no_rhythm(reasons: Mapping[str, str], found: Survey) -> None:
     listed = "; ".join(f"{name!r}: {reason}" for name, reason in reasons.items())
-    is_doubtful = found.is_task_guessed and found.task is not Task.WHOLE
+    is_doubtful = found.is_task_guessed and found.task.is_regression
     advice = "If it is a classifier, pass its labels as target=. " if is_doubtful else ""
     warnings.warn(
         f"every layer was left always on ({listed}). {advice}snn_rhythm.compare tries rhythms on your data. "

@@ -16,7 +16,7 @@ from snn_rhythm.gating.gates import observe
 from snn_rhythm.gating.registry import named_neurons
 from snn_rhythm.gating.traceless import leaving_no_trace
 from snn_rhythm.selection.batch_axis import batch_axes
-from snn_rhythm.selection.flow import Flow, Layer, Reader
+from snn_rhythm.selection.flow import Flow, Layer, Reader, Weight
 from snn_rhythm.selection.task import Output, Sizes, Task, task_of_result, task_of_target
 from snn_rhythm.support import private
 
@@ -25,8 +25,8 @@ from snn_rhythm.support import private
 class Survey:
     layers: dict[str, Layer]
     """In the order of their first steps."""
-    readers: dict[tuple[str, str], Reader] = field(default_factory=dict)
-    """The weights that can take a gain, by their module's name and their own."""
+    readers: dict[Weight, Reader] = field(default_factory=dict)
+    """The weights that can take a gain."""
     task: Task = Task.WHOLE
     is_task_guessed: bool = True
     batch: int = 1
@@ -83,10 +83,12 @@ def survey_by_example(
     ran = max(layer.steps or 1 for layer in layers.values())
     is_blank = bool(x.min() == x.max())  # It stands for a shape, and says nothing of the data.
     is_still = ran > 1 and not is_blank and all(layer.has_still_input for layer in layers.values() if layer.hears_input)
-    returned = {name for result in results if (origin := flow.origin_of(result)) for name in origin.direct}
+    origins = [origin for result in results if (origin := flow.origin_of(result))]
+    returned = {name for origin in origins for name in origin.direct}
     for name, layer in layers.items():
         is_last = name == list(layers)[-1]
         layer.is_output = name not in flow.read_by_weights or (is_last and name in returned and name in flow.fed_back)
+        layer.is_integrator = layer.is_output and not any(name in origin.senders for origin in origins)
         layer.has_still_input = is_still
         if steps is not None or ran == 1:
             layer.steps = steps

@@ -12,12 +12,17 @@ from snn_rhythm.support import private
 
 
 class Task(enum.Enum):
-    """Each value is the phrase by which `summary` explains a choice."""
+    """From the one that bears a rhythm best. Each value is the phrase by which `summary` explains a choice."""
 
     WHOLE = "one answer for the whole sequence"
-    STEP_LABELS = "a label at every step"
+    STEP_LABELS = "a class at every step"
     STEP_VALUES = "a real value at every step"
     LAST_VALUE = "a real value from the last steps"
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether it needs every step of the input, which no rhythm that we know of provides."""
+        return self in (Task.STEP_VALUES, Task.LAST_VALUE)
 
 
 class Output(NamedTuple):
@@ -48,7 +53,7 @@ def task_of_target(target: Any, outputs: Sequence[Output], sizes: Sizes) -> Task
             tasks.append(Task.STEP_LABELS if _are_labels(values) else Task.STEP_VALUES)
         elif reads_the_end and not _are_labels(values):
             tasks.append(Task.LAST_VALUE)
-    return max(tasks, key=list(Task).index)
+    return _most_demanding(tasks)
 
 
 def _is_array(value: Any) -> bool:
@@ -61,21 +66,27 @@ def _are_labels(values: Tensor) -> bool:
 
 
 def task_of_result(outputs: Sequence[Output], sizes: Sizes, is_one_step: bool) -> Task:
-    """A guess. Real outputs that are no wider than the input are taken for a regression, and wider ones for logits."""
+    """A guess. Real outputs that are no wider than the input are taken for a regression, and wider ones for logits.
+
+    Logits for each step may be pooled by the caller or may each have a label, and the second asks more of a rhythm.
+    """
     has_spikes = any(output.is_spikes for output in outputs)
     copies = Counter(output.shape for output in outputs)  # A list may hold a tensor for each step.
+    tasks = [Task.WHOLE]
     for output in outputs:
-        if output.is_spikes:
-            continue
         has_axis = not is_one_step and _has_time_axis(output.shape, sizes, least=sizes.steps - 2)
         width = torch.Size(output.shape).numel() / sizes.batch / (sizes.steps if has_axis else 1)
         is_like_the_input = round(width) in (1, round(sizes.inputs))
         if has_axis or is_one_step or copies[output.shape] >= sizes.steps - 2:
-            if is_like_the_input or (width < sizes.inputs and not has_spikes):
-                return Task.STEP_VALUES
-        elif is_like_the_input and output.reach < sizes.steps / 2:
-            return Task.LAST_VALUE
-    return Task.WHOLE
+            is_narrow = is_like_the_input or (width < sizes.inputs and not has_spikes)
+            tasks.append(Task.STEP_VALUES if is_narrow and not output.is_spikes else Task.STEP_LABELS)
+        elif is_like_the_input and not output.is_spikes and output.reach < sizes.steps / 2:
+            tasks.append(Task.LAST_VALUE)
+    return _most_demanding(tasks)
+
+
+def _most_demanding(tasks: list[Task]) -> Task:
+    return max(tasks, key=list(Task).index)
 
 
 def _has_time_axis(shape: Sequence[int], sizes: Sizes, least: float | None = None) -> bool:

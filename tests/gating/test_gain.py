@@ -148,7 +148,7 @@ MODELS = {
             *(nn.Linear(5, 8), norse.LIFCell(eager_norse()), norse.LIFRecurrentCell(8, 8, eager_norse())),
             norse.LILinearCell(8, 6),
         ),
-        {"net.2.input_weights": 4, "net.2.recurrent_weights": 4, "net.3.input_weights": 4},
+        {"net.2.input_weights": 4, "net.3.input_weights": 4},
     ),
     "Norse sequences": (
         lambda: Whole(nn.Linear(5, 8), norse.LIF(eager_norse()), norse.LIFRecurrent(8, 6, eager_norse())),
@@ -156,7 +156,7 @@ MODELS = {
     ),
     "RLeaky": (
         lambda: sr.Sequential(nn.Linear(5, 8), snn.RLeaky(0.9, linear_features=8, threshold=0.2), nn.Linear(8, 6)),
-        {"1.recurrent.weight": 4, "2.weight": 4},
+        {"2.weight": 4},
     ),
     "dendrites": (
         lambda: sr.Sequential(
@@ -329,7 +329,7 @@ def test_a_part_of_a_model_loads_a_state_dict_without_gains():
 def test_it_survives_casts_and_averages(dtype):
     net = sr.gate_model(made("linear"), X, period=(3, 7), duty=0.1)
     gain = net.head.weight_gain.clone()
-    assert gain == pytest.approx(1 / net.b.rhythm.mean_duty, rel=2**-8)
+    assert gain == pytest.approx(net.b.rhythm.period.double().mean(), rel=2**-8)
     file = io.BytesIO()
     torch.save({key: value.to(dtype) for key, value in net.state_dict().items()}, file)
     loaded = sr.load_state_dict(made("linear"), torch.load(io.BytesIO(file.getvalue()), weights_only=True))
