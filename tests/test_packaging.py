@@ -6,7 +6,19 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-EXTRAS = ["norse", "lightning", "typer", "pydantic", "tonic", "matplotlib", "optuna", "librosa", "soundfile"]
+EXTRAS = [
+    "norse",
+    "spikingjelly",
+    "nirtorch",
+    "lightning",
+    "typer",
+    "pydantic",
+    "tonic",
+    "matplotlib",
+    "optuna",
+    "librosa",
+    "soundfile",
+]
 
 
 def python(script, without=()):
