@@ -19,7 +19,7 @@ from snn_rhythm.support import private
 
 State = dict[str, Tensor]
 
-_LARGE = 8192
+_LARGE = 4096
 
 
 class Role(enum.Enum):
@@ -113,24 +113,21 @@ class Adapter(ABC):
         """Gate the result of a bare step. An output that is a state variable, or a copy of one, follows it."""
         # Arithmetic is several times as quick as a selection, but would turn a discarded infinity into NaN.
         is_plain = self.is_vetted(neuron) and not getattr(neuron, "observers", ())
-        share = on.to(output.dtype) if is_plain else None
-
-        def gated(name: str | None, value: Tensor) -> Tensor:
-            role = Role.SPIKE if name is None else self.role(neuron, name)
-            if role is Role.HELD:
-                return _held(on, share, value, old[name])  # type: ignore[index]
-            if role is Role.FREE:
-                return value
-            return torch.where(on, value, 0) if share is None else value * share
-
-        state = {name: gated(name, value) for name, value in new.items()}
+        share = _share(on, output.dtype) if is_plain else None
+        may_mix = hasattr(on, "share") and is_plain and output.numel() >= _LARGE and private.has_no_modes()
+        state, gated_output = {}, None
         for name, value in new.items():
-            if value is output:
-                return state[name], state
+            state[name] = _gated(self.role(neuron, name), on, share, may_mix, value, old[name])
+            if value is output and gated_output is None:
+                gated_output = state[name]
+        if gated_output is not None:
+            return gated_output, state
         source = self.output_variable(neuron)
-        if source is not None and new[source].requires_grad == output.requires_grad:
+        if source is None:
+            return _gated(Role.SPIKE, on, share, False, output, output), state
+        if new[source].requires_grad == output.requires_grad:
             return state[source], state
-        return gated(source, output), state
+        return _gated(self.role(neuron, source), on, share, False, output, old[source]), state
 
 
 class StatefulLayer:
@@ -144,13 +141,20 @@ class StatefulLayer:
         return nullcontext()
 
 
-def _held(on: Tensor, share: Tensor | None, new: Tensor, old: Tensor) -> Tensor:
-    is_worth_checking = share is not None and new.is_cpu and not private.is_transforming() and new.numel() >= _LARGE
-    if is_worth_checking and new.dtype is old.dtype is share.dtype and private.is_unwatched():  # type: ignore[union-attr]
-        mixed = torch.lerp(old, new, share)  # type: ignore[arg-type]
-        if math.isfinite(mixed.detach().sum()):  # Then it is exact, at weights of 0 and 1.
-            return mixed
-    return torch.where(on, new, old)
+def _share(on: Any, dtype: torch.dtype) -> Tensor:
+    return on.share if hasattr(on, "share") and on.share.dtype is dtype else on.to(dtype)
+
+
+def _gated(role: Role, on: Tensor, share: Any, may_mix: bool, new: Tensor, old: Tensor) -> Tensor:
+    if role is Role.HELD:
+        if may_mix and new.dtype is old.dtype is share.dtype:
+            mixed = torch.lerp(old, new, share)
+            if math.isfinite(mixed.data.sum().item()):  # Then it is exact, at weights of 0 and 1.
+                return mixed
+        return torch.where(on, new, old)
+    if role is Role.FREE:
+        return new
+    return torch.where(on, new, 0) if share is None else new * share
 
 
 class Gated(nn.Module):
@@ -169,14 +173,14 @@ class Gated(nn.Module):
     def on_ungate(self) -> None:
         """Undoes `on_gate`."""
 
-    def phase_at(self, t: int | Tensor, state: State) -> Phase:
-        """The gate at step `t`, for the shape and the device of `state`."""
-        rhythm, features = private.children_of(self)["rhythm"], features_of(state)
-        device = next(iter(state.values())).device
-        if private.is_transforming():
+    def phase_at(self, t: int | Tensor, state: State, may_be_traced: bool = True) -> Phase:
+        """Return the gate at step `t`, for the shape and the device of `state`."""
+        rhythm, first = private.children_of(self)["rhythm"], next(iter(state.values()))
+        features = features_of(state)
+        if may_be_traced and private.is_transforming():
             private.admit_thin_subclasses()
-            return phase_of(rhythm, t, rhythm.fit(features), self.reset_on_wake, device)
-        return self.phases.at(rhythm, int(t), features, self.reset_on_wake, device)
+            return phase_of(rhythm, t, rhythm.fit(features), self.reset_on_wake, first.device)
+        return self.phases.at(rhythm, int(t), features, self.reset_on_wake, first.device)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -213,4 +217,4 @@ def bare_class_of(module: nn.Module) -> type[nn.Module]:
 def features_of(state: State) -> tuple[int, ...]:
     """The layer's shape without the batch. One-dimensional state has no batch axis."""
     shape = tuple(next(iter(state.values())).shape)
-    return shape[1:] if len(shape) > 1 else shape
+    return shape[1:] or shape

@@ -130,8 +130,12 @@ def _is_everything(index: Any) -> bool:
 
 def step_of(state: Iterable[Tensor]) -> Any:
     """Returns the next step of a state's variables, or None if all are fresh."""
-    steps = _steps(state)
-    return _latest(steps) if steps else None
+    found = None
+    for value in state:
+        step = getattr(value, "next_step", None) if isinstance(value, Tensor) else None
+        if step is not None and step is not found:
+            found = step if found is None else _latest([found, step])
+    return found
 
 
 def now(step: Tensor | None, override: int | Tensor | None) -> Tensor:
@@ -150,10 +154,10 @@ def require_traceable(step: Tensor | None) -> None:
         )
 
 
-def after(step: Tensor | None) -> Tensor:
+def after(step: Tensor | None, may_be_exported: bool = True) -> Tensor:
     """Returns the step that follows `step`, or the first if that is None."""
     following = FIRST_STEP + 0 if step is None else step + _ONE
-    if private.is_exporting():
+    if may_be_exported and private.is_exporting():
         following.is_traced = True  # type: ignore[attr-defined]
     return following
 

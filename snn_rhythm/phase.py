@@ -16,7 +16,7 @@ class Phase(NamedTuple):
     """Tensors that broadcast against the state."""
 
     on: Tensor
-    """bool."""
+    """Whether each neuron is on. On the CPU, one from a `PhaseTable` has the same as floats in its `share`."""
     may_reset: Tensor | None
     """Under `reset_on_wake=False`, false where a neuron has just woken and skips its delayed reset. Else None."""
     is_open: bool = False
@@ -63,6 +63,9 @@ class PhaseTable:
             is_open = rhythm.is_always_on
             for step, (on, was_on) in enumerate(zip(block.on, block.was_on, strict=True), t):
                 phases[step] = Phase(on, None if reset_on_wake else was_on, is_open, was_on)
+            if device.type == "cpu":
+                for step, share in enumerate(block.on.float(), t):
+                    phases[step].on.share = share  # type: ignore[attr-defined]
         # The buffers are kept so that their ids, which are part of the version, cannot be reused.
         self._kept = key, list(private.buffers_of(rhythm).values()), phases
         return phases[t]

@@ -1,5 +1,6 @@
 """Norse's cells and sequence modules. Classes are registered by name, so Norse need not be installed."""
 
+import functools
 from typing import Any
 
 import torch
@@ -24,9 +25,9 @@ class NorseCellAdapter(TupleAdapter):
         return neuron.state_fallback(x)
 
     def is_vetted(self, neuron: nn.Module) -> bool:
-        step = vars(neuron).get("activation", bare_class_of(neuron))  # The user may have given it one of their own.
-        is_norses = getattr(getattr(step, "func", step), "__module__", "torch").startswith(("norse.", "torch"))
-        return is_norses and bare_class_of(neuron).__module__.startswith("norse.")
+        cls = bare_class_of(neuron)
+        step = vars(neuron).get("activation", cls)  # The user may have given it one of their own.
+        return _are_norses(cls.__module__, getattr(getattr(step, "func", step), "__module__", "torch"))
 
     def output_variable(self, neuron: nn.Module) -> str | None:
         is_integrator = "leaky_integrator" in bare_class_of(neuron).__module__ and self.is_vetted(neuron)
@@ -34,6 +35,11 @@ class NorseCellAdapter(TupleAdapter):
 
     def state_shape(self, neuron: Any, x: Tensor) -> tuple[int, ...]:
         return (*x.shape[:-1], int(getattr(neuron, "hidden_size", x.shape[-1])))
+
+
+@functools.cache
+def _are_norses(class_module: str, step_module: str) -> bool:
+    return class_module.startswith("norse.") and step_module.startswith(("norse.", "torch"))
 
 
 class _CobaAdapter(NorseCellAdapter):

@@ -4,8 +4,7 @@ A gate remembers the last state that it returned. A tensor that knows no step, b
 """
 
 import warnings
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,14 +17,16 @@ _MANY_RESTARTS = 16
 _ADVICE = "Pass the step, as in lif(x, state, t=step), or cut the graph with state.detach()."
 
 
-class _Last(NamedTuple):
+class _Last:
+    """The state that a gate last returned."""
+
     values: list[Tensor]
     step: Tensor
-    start: list[Tensor]
+    start: Sequence[Tensor] = ()
     """The state from which the sequence began."""
     was_handed_on: bool
     """Whether the state before this one came back with its step, so that the caller is not copying at every step."""
-    restarts: int
+    restarts = 0
     """How many calls in a row have been a first step."""
 
 
@@ -33,14 +34,18 @@ def remember(
     neuron: Gated, state: Iterable[Tensor], start: Iterable[Tensor] | None = None, was_handed_on: bool = True
 ) -> None:
     """Notes the state that `neuron` has just returned. A first step also gives the state at its `start`."""
-    notes, timed = neuron.phases.notes, [value for value in state if hasattr(value, "next_step")]
-    last = notes.get("last")
+    notes, values = neuron.phases.notes, []
+    last = notes.get("last") or _Last()
+    for value in state:
+        if hasattr(value, "next_step"):
+            values.append(value.data)
+            last.step = value.next_step
     if start is None:
-        first, restarts = last.start if last else [], 0
+        last.restarts = 0
     else:
-        first, restarts = [*map(Tensor.detach, start)], last.restarts + 1 if last else 1
-    if timed:
-        notes["last"] = _Last([*map(Tensor.detach, timed)], timed[0].next_step, first, was_handed_on, restarts)  # type: ignore[attr-defined]
+        last.start, last.restarts = [value.data for value in start], last.restarts + 1
+    if values:
+        last.values, last.was_handed_on, notes["last"] = values, was_handed_on, last
 
 
 def forget_last_state(neuron: Gated) -> None:
@@ -97,7 +102,7 @@ def _could_be_new(tensor: Tensor, last: _Last) -> bool:
     return not tensor.any() or any((value.to(tensor) == tensor).all() for value in starts)
 
 
-def _shares_memory(tensor: Tensor, values: list[Tensor]) -> bool:
+def _shares_memory(tensor: Tensor, values: Sequence[Tensor]) -> bool:
     return _is_readable(tensor) and tensor.data_ptr() in [each.data_ptr() for each in values if _is_readable(each)]
 
 

@@ -65,14 +65,14 @@ def clocked_step(
         elif step is None and not is_traced:
             step = copies.step_of_copy(neuron, carriers)
     now = clock.now(step, t)
-    phase = neuron.phase_at(now, like)
+    phase = neuron.phase_at(now, like, is_traced)
     old, output, new = bare(phase, step)
     output, new = gated_step(neuron, x, old, now, phase, output, new)
     role = neuron.adapter.role
     spikes = [name for name in new if role(neuron, name) is Role.SPIKE]
-    new = clocked(new, spikes, clock.after(now), [x, output, *old.values()])
+    new = clocked(new, spikes, clock.after(now, is_traced), [x, output, *old.values()])
     if t is None and not is_traced:
-        copies.remember(neuron, new.values(), old.values() if step is None else None, was_handed_on=known is not None)
+        copies.remember(neuron, new.values(), old.values() if step is None else None, known is not None)
     return output, new
 
 
@@ -112,5 +112,8 @@ def clocked(state: State, spikes: list[str], step: Any, taken: list[Tensor]) -> 
     result = dict(state)
     for name in [name for name in state if name not in spikes] or spikes:
         value = state[name]
-        result[name] = clock.stamp(value.clone() if any(value is other for other in taken) else value, step)
+        for other in taken:
+            if value is other:
+                value = value.clone()
+        result[name] = clock.stamp(value, step)
     return result

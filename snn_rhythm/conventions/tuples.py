@@ -36,11 +36,10 @@ class TupleGate(Gated):
             if type(state) is tuple and private.is_exporting():  # `torch.jit.trace` strips the names from its inputs.
                 clock.require_traceable(None)
             old = flatten(state)
-            adapter.refuse_late_reset(self, x, state)
-            output, new_tuple = adapter.checked_step(self, x, state)
+            output, new_tuple = adapter.checked_step(self, x, state, may_pause=True)
             result, carriers = (old, output, flatten(new_tuple)), None if is_fresh else list(old.values())
             output, new = clocked_step(self, x, carriers, t, {"output": output}, lambda *_: result)
-        return output, with_clock(unflatten(new_tuple, new))
+        return output, unflatten(new_tuple, new, cls=_clocked_type(type(new_tuple)))
 
 
 class TupleAdapter(Adapter):
@@ -61,7 +60,7 @@ class TupleAdapter(Adapter):
         return tuple(x.shape)
 
     def role(self, neuron: nn.Module, name: str) -> Role:
-        return Role.SPIKE if name.split(".")[-1] == "z" else Role.HELD
+        return Role.SPIKE if name == "z" or name.endswith(".z") else Role.HELD
 
     def initial_state(self, neuron: nn.Module, x: Tensor) -> State:
         shape = self.state_shape(neuron, x)
@@ -72,10 +71,7 @@ class TupleAdapter(Adapter):
         return {name: x.new_zeros(shape) + value.detach() for name, value in fields.items()}
 
     def step(self, neuron: nn.Module, x: Tensor, state: State, phase: Phase | None) -> tuple[Tensor, State]:
-        fields = self._as_tuple(neuron, x, state)
-        if isinstance(neuron, Gated) and phase is not None:
-            self.refuse_late_reset(neuron, x, fields)
-        output, new = self.checked_step(neuron, x, fields)
+        output, new = self.checked_step(neuron, x, self._as_tuple(neuron, x, state), may_pause=phase is not None)
         return output, flatten(new)
 
     def call(self, neuron: nn.Module, x: Tensor, state: State, t: int | Tensor) -> tuple[Tensor, State]:
@@ -109,10 +105,8 @@ class TupleAdapter(Adapter):
         """One step through the module's `__call__`."""
         return neuron(x, state, **options)
 
-    def refuse_late_reset(self, neuron: Gated, x: Tensor, state: Any) -> None:
+    def _refuse_late_reset(self, neuron: Gated, x: Tensor, state: Any) -> None:
         """Raise if the step resets the neuron by its last spike. The tuple has no room for one that a pause holds."""
-        if self.is_vetted(neuron) or not neuron.reset_on_wake:
-            return
 
         def trial(values: State) -> Any:
             output, new = self.bare_step(neuron, x.clone(), unflatten(state, values))
@@ -127,10 +121,12 @@ class TupleAdapter(Adapter):
                 "reset_on_wake=False to drop that reset."
             )
 
-    def checked_step(self, neuron: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+    def checked_step(self, neuron: nn.Module, x: Tensor, state: Any, may_pause: bool = False) -> tuple[Tensor, Any]:
         """Make `bare_step`, and watch it for state outside the tuple."""
         if self.is_vetted(neuron):
             return self.bare_step(neuron, x, state)
+        if may_pause and isinstance(neuron, Gated) and neuron.reset_on_wake:
+            self._refuse_late_reset(neuron, x, state)
         with refusing_undeclared_state(neuron, ()):
             return self.bare_step(neuron, x, state)
 
@@ -140,38 +136,43 @@ _FORMS: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()
 
 
 def flatten(fields: Any, prefix: str = "") -> State:
-    """A nested named tuple as a mapping from dotted names to tensors."""
+    """Returns a nested named tuple as a mapping from dotted names to tensors."""
     state: State = {}
     for name, value in zip(fields._fields, fields, strict=True):
-        state.update(flatten(value, f"{prefix}{name}.") if isinstance(value, tuple) else {prefix + name: value})
+        if isinstance(value, tuple):
+            state.update(flatten(value, f"{prefix}{name}."))
+        else:
+            state[prefix + name] = value
     return state
 
 
-def unflatten(template: Any, state: State, prefix: str = "") -> Any:
-    """The inverse of `flatten`, with the types of `template`."""
+def unflatten(template: Any, state: State, prefix: str = "", cls: Any = None) -> Any:
+    """Undoes `flatten`, with the types of `template`, or with `cls` for the outermost."""
+    if not prefix and template._fields == tuple(state):
+        return (type(template) if cls is None else cls)(*state.values())
     values = [
         unflatten(value, state, f"{prefix}{name}.") if isinstance(value, tuple) else state[prefix + name]
         for name, value in zip(template._fields, template, strict=True)
     ]
-    return type(template)(*values)
+    return (type(template) if cls is None else cls)(*values)
 
 
 def with_clock(state: Any, t: Tensor | None = None) -> Any:
-    """`state` with a property `t`, its next step. That is `t` if given, else the one that its fields know."""
+    """Returns `state` with a property `t`, its next step. That is `t` if given, else the one that its fields know."""
     if t is not None:
         state = unflatten(state, {name: clock.stamp(value.clone(), t) for name, value in flatten(state).items()})
-    bare = getattr(type(state), "bare_type", type(state))
-    if bare not in _clocked_types:
-        _clocked_types[bare] = type(
-            bare.__name__,
-            (bare,),
-            {
-                "bare_type": bare,
-                "t": property(lambda self: clock.now(clock.step_of(flatten(self).values()), None)),
-                "__reduce__": lambda self: (with_clock, (bare(*self),)),
-            },
-        )
-    return _clocked_types[bare](*state)
+    return _clocked_type(type(state))(*state)
+
+
+def _clocked_type(cls: Any) -> Any:
+    if cls not in _clocked_types:
+        members = {
+            "bare_type": cls,
+            "t": property(lambda self: clock.now(clock.step_of(flatten(self).values()), None)),
+            "__reduce__": lambda self: (with_clock, (cls(*self),)),
+        }
+        _clocked_types[cls] = cls if hasattr(cls, "bare_type") else type(cls.__name__, (cls,), members)
+    return _clocked_types[cls]
 
 
 _clocked_types: dict[type, Any] = {}

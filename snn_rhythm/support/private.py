@@ -193,9 +193,9 @@ def outside_interest() -> str:
     return "global hooks must see every step" if any(_GLOBAL_HOOKS) else ""
 
 
-def is_unwatched() -> bool:
-    """Returns whether it is certain that nothing follows the operations that run now. It never warns."""
-    return not FUSING.missing and not outside_interest()
+def has_no_modes() -> bool:
+    """Returns whether it is certain that no mode follows the operations that run now. It never warns."""
+    return not (FUSING.missing or _count_dispatch_modes() or _count_function_modes())
 
 
 def _has_foreign_function_mode() -> bool:
