@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import snn_rhythm as sr
-from snn_rhythm.compiler.backends.cpu import backend, simd
+from snn_rhythm.compiler.backends.cpu import backend
+from snn_rhythm.compiler.backends.cpu.simd import vectors
 
 
 @sr.register(state={"total": "held"})
@@ -21,11 +22,11 @@ class Counter(nn.Module):
 
 
 @settings(max_examples=60)
-@example(batch=70, size=1, lanes=simd.WIDEST, duty=1.0, layout="contiguous")
+@example(batch=70, size=1, lanes=vectors.WIDEST, duty=1.0, layout="contiguous")
 @given(
     batch=st.integers(1, 70),
     size=st.integers(1, 26),
-    lanes=st.sampled_from([8, simd.WIDEST]),
+    lanes=st.sampled_from([8, vectors.WIDEST]),
     duty=st.sampled_from([1.0, 0.5, 0.0]),
     layout=st.sampled_from(["contiguous", "batch first", "one sample", "transposed"]),
 )
@@ -53,16 +54,16 @@ def test_a_small_batch_has_a_tile_for_each_thread(two_threads):
 
 AVX2_SCRIPT = """
 import snntorch as snn, torch, snn_rhythm as sr
-from snn_rhythm.compiler.backends.cpu import simd
+from snn_rhythm.compiler.backends.cpu.simd import vectors
 from snn_rhythm.testing import check_engines_agree
-assert (simd.REGISTER, simd.WIDEST) == (8, 16)
+assert (vectors.REGISTER, vectors.WIDEST) == (8, 16)
 torch.manual_seed(0)
 lif = sr.gate(snn.RLeaky(0.9, linear_features=19, threshold=0.3, learn_beta=True), sr.Rhythm(period=(2, 6), duty=0.5))
 check_engines_agree(sr.Sequential(torch.nn.Linear(11, 19), lif, torch.nn.Linear(19, 2)), torch.randn(20, 37, 11) + 0.5)
 """
 
 
-@pytest.mark.skipif("+avx2" not in simd.COMPILER, reason="needs an x86 processor with AVX2")
+@pytest.mark.skipif("+avx2" not in vectors.COMPILER, reason="needs an x86 processor with AVX2")
 def test_the_avx2_kernels():
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     subprocess.run([sys.executable, "-c", AVX2_SCRIPT], env=environment, check=True)

@@ -21,7 +21,7 @@ from typing import Any
 import platformdirs
 
 MOST_BYTES = 256 << 20
-"""Past this, the kernels that were used longest ago are deleted."""
+"""Past this size, the kernels that were used longest ago are deleted."""
 
 _PREFIX = "snn_rhythm_kernel_"
 _lock = threading.RLock()
@@ -29,7 +29,7 @@ _compiled: dict[str, Any] = {}
 
 
 def compiled(source: str, helpers: tuple[Path, ...], build: Callable[[ModuleType, bool], Any]) -> Any:
-    """`build(module, may_cache)` for the module `source`, once. A change to it or its `helpers` makes a new one."""
+    """Return `build(module, may_cache)` for the module `source`, which is built anew only if it or a helper changes."""
     with _lock:
         if source not in _compiled:
             name = _PREFIX + hashlib.sha256(source.encode() + _contents(helpers)).hexdigest()[:24]
@@ -86,7 +86,7 @@ def _write(path: Path, content: bytes) -> None:
 
 @functools.cache
 def _prune(root: Path) -> None:
-    """Once per process, when it first adds to the cache."""
+    """Delete the oldest kernels. This runs once per process, when it first adds to the cache."""
     with contextlib.suppress(OSError):  # Another process may be pruning too.
         folders = sorted(
             (path for path in root.glob(f"{_PREFIX}*") if path.is_dir()), key=os.path.getmtime, reverse=True

@@ -16,16 +16,16 @@ _SMALLEST = 1 << 16
 _SMALL = torch.empty(0, dtype=torch.float32, device="cpu")
 _ALIGNMENT = 64
 _IDLE_LIMIT = 1 << 29
-"""Floats, 2 GiB. More than this is given back to the system."""
+"""At most this many floats, 2 GiB, are kept. The rest is given back to the system."""
 
 # Only atomic operations are used on it, since finalisers can run on any thread at any time.
 _idle: dict[int, np.ndarray] = {}
 recordings: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-"""The CUDA graphs of each computation that is still in use. They keep their buffers on the card."""
+"""These are the CUDA graphs of each computation that is still in use. They keep their buffers on the card."""
 
 
 def empty(*shape: int) -> Tensor:
-    """An uninitialised float32 tensor, whose memory is recycled once nothing refers to it."""
+    """Return an uninitialised float32 tensor, whose memory is recycled once nothing refers to it."""
     count = math.prod(shape)
     if count < _SMALLEST:
         return _SMALL.new_empty(shape)

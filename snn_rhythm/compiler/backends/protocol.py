@@ -32,6 +32,8 @@ class Kernel(Protocol):
 class Backend(Protocol):
     HAS_DELAYS: bool
     """If true, a circuit may feed back in any way. Otherwise only a cell's own `feedback` can."""
+    HAS_FILTERS: bool
+    """If true, a circuit may have `Filter`s."""
     NEEDS_EXACT_WINDOWS: bool
     """If true, a call uses the whole of its window, and never a part."""
 

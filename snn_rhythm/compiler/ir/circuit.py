@@ -1,7 +1,7 @@
-"""What one kernel computes at each step: a graph of cells, products and convolutions, joined by wires.
+"""A *circuit* is what one kernel computes at each step: a graph of cells, products and convolutions.
 
-A wire is a `Value` that holds [B, size] at each step. Only the part of it that its mask names is ever computed: that
-which may be other than zero, and which something reads.
+They are joined by *wires*. A wire is a `Value` that holds [B, size] at each step. Only the part of it that its mask
+names is ever computed, which is the part that may be other than zero and that something reads.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from snn_rhythm.compiler.ir import masks
 from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.masks import Everyone, Index, Mask
-from snn_rhythm.compiler.ir.program import IDENTITY, Program
+from snn_rhythm.compiler.ir.program import IDENTITY, Program, summing
 from snn_rhythm.compiler.ir.schedule import Timing
 
 
@@ -23,7 +23,7 @@ def size_of(wire: Value) -> int:
 
 
 class Tap(NamedTuple):
-    """A wire, with its neurons rearranged by `index`."""
+    """Reads a wire, with its neurons rearranged by `index`."""
 
     wire: Value
     index: Index | None = None  # type: ignore[assignment]
@@ -31,14 +31,14 @@ class Tap(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """A sequence from outside or, if its value is no sequence, the same at every step."""
+    """Brings in a sequence from outside. A value that is no sequence is the same at every step."""
 
     output: Value
 
 
 @dataclass(frozen=True, eq=False)
 class Noise:
-    """Dropout's factor: 0 with this `probability`, else what keeps the mean at 1."""
+    """Gives dropout's factor, which is 0 with this `probability`, and otherwise what keeps the mean at 1."""
 
     output: Value
     probability: float
@@ -46,7 +46,7 @@ class Noise:
 
 @dataclass(frozen=True, eq=False)
 class Select:
-    """Another name for a tap. None is left in a finished circuit."""
+    """Gives a tap the name of a wire. None is left in a finished circuit."""
 
     output: Value
     source: Value
@@ -55,7 +55,7 @@ class Select:
 
 @dataclass(frozen=True, eq=False)
 class Delay:
-    """`source` at the step before."""
+    """Gives `source` as it was at the step before, and `initial` at the first step."""
 
     output: Value
     source: Value
@@ -64,7 +64,7 @@ class Delay:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """A linear map. With a `route`, which names each synapse's branch, there is an output per branch."""
+    """Applies a linear map. With a `route`, which names each synapse's branch, there is an output per branch."""
 
     outputs: tuple[Value, ...]
     source: Value
@@ -81,23 +81,42 @@ class Convolution:
     bias: Value | None
     groups: int
     taps: np.ndarray
-    """int32 [output positions, kernel size]: the source's position under each tap, or -1 in the padding."""
+    """This is int32 [output positions, kernel size]: the source's position under each tap, or -1 in the padding."""
+    is_by_channel: bool = False
+    """On both sides, all positions of a channel are computed at the same steps. `assemble` finds this out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    """Follows `state = decay * state + offset + source` at every step, and gives the state only where it is read."""
+
+    output: Value
+    source: Value
+    decay: Value
+    offset: Value
+    """These two have an entry per neuron."""
+    initial: Value
+    final: Value | None
+    """This is the last state, if it is wanted."""
 
 
 class Feedback(NamedTuple):
-    """For back ends without delays: a drive that is a linear map of the cell's own last spikes."""
+    """Makes a drive a linear map of the cell's own last spikes. It serves back ends that have no delays."""
 
     drive: int
     variable: int
     output: int
-    """The spikes' places in the cell's state and among its outputs."""
+    """These two are the spikes' places in the cell's state and among its outputs."""
     weight: Value
     bias: Value | None
 
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """Elementwise arithmetic, with or without state: neurons, but also sums, pooling windows and pooling over time."""
+    """Does elementwise arithmetic on its inputs, which are its *drives*, with or without state.
+
+    Neurons are cells, and so are sums, pooling windows and reductions over time.
+    """
 
     program: Program
     size: int
@@ -107,23 +126,23 @@ class Cell:
     """Each has one entry, or `size`."""
     state: tuple[Value, ...] = ()
     finals: tuple[Value | None, ...] = ()
-    """The last state, where it is wanted."""
+    """These are the last values of the state, where they are wanted."""
     timing: Timing | None = None
     is_silent: tuple[bool, ...] = ()
-    """With a `timing`, for each output: it is zero while off."""
+    """With a `timing`, this tells for each output whether it is zero while the neuron is off."""
     is_deaf: bool = False
-    """With a `timing`: drives that arrive while it is off have no effect."""
+    """With a `timing`, this tells whether drives that arrive while a neuron is off have no effect."""
     feedback: tuple[Feedback, ...] = ()
 
 
-Node = Input | Noise | Select | Delay | Product | Convolution | Cell
+Node = Input | Noise | Select | Delay | Product | Convolution | Filter | Cell
 
 
 def outputs_of(node: Node) -> tuple[Value, ...]:
     match node:
         case Product() | Cell():
             return node.outputs
-        case Input() | Noise() | Select() | Delay() | Convolution():
+        case Input() | Noise() | Select() | Delay() | Convolution() | Filter():
             return (node.output,)
         case _:
             assert_never(node)
@@ -136,7 +155,7 @@ def taps_of(node: Node) -> tuple[Tap, ...]:
             return ()
         case Select():
             return (Tap(node.source, node.index),)
-        case Delay() | Product() | Convolution():
+        case Delay() | Product() | Convolution() | Filter():
             return (Tap(node.source),)
         case Cell():
             fed_back = {each.drive for each in node.feedback}
@@ -146,7 +165,7 @@ def taps_of(node: Node) -> tuple[Tap, ...]:
 
 
 def tensors_of(node: Node) -> list[Value]:
-    """What it reads from outside the circuit."""
+    """List what `node` reads from outside the circuit."""
     match node:
         case Input():
             return [node.output]
@@ -156,6 +175,8 @@ def tensors_of(node: Node) -> list[Value]:
             return [value for value in (node.weight, node.bias, node.route) if value is not None]
         case Convolution():
             return [value for value in (node.weight, node.bias) if value is not None]
+        case Filter():
+            return [node.decay, node.offset, node.initial]
         case Cell():
             weights = [value for each in node.feedback for value in (each.weight, each.bias) if value is not None]
             return [*node.params, *node.program.settings, *node.state, *weights]
@@ -163,6 +184,16 @@ def tensors_of(node: Node) -> list[Value]:
             return []
         case _:
             assert_never(node)
+
+
+def finals_of(node: Node) -> list[Value]:
+    """List the last states of `node` that are wanted."""
+    finals = node.finals if isinstance(node, Cell) else [node.final] if isinstance(node, Filter) else []
+    return [final for final in finals if final is not None]
+
+
+def sum_of(wires: list[Value], output: Value) -> Cell:
+    return Cell(summing(len(wires)), size_of(output), tuple(map(Tap, wires)), (output,))
 
 
 def copy_of(tap: Tap, output: Value) -> Cell:
@@ -173,15 +204,15 @@ def copy_of(tap: Tap, output: Value) -> Cell:
 class Circuit:
     batch: int
     nodes: tuple[Node, ...]
-    """In the order of one step."""
+    """They are in the order of one step."""
     sequences: dict[Value, Value]
-    """Each sequence that leaves the circuit, and its wire."""
+    """This maps each sequence that leaves the circuit to its wire."""
     masks: dict[Value | Node, Mask]
-    """Of each node, and of each of its outputs. A delay has its source's, a step late."""
+    """Each node and each wire has a mask. A delay has its source's, a step late."""
     tensors: tuple[Value, ...]
-    """All that it reads."""
+    """The circuit reads these from outside."""
     results: tuple[Value, ...]
-    """The sequences, and then the cells' last states."""
+    """These are the sequences, and then the last states."""
 
     @property
     def timings(self) -> list[Timing]:
@@ -189,16 +220,26 @@ class Circuit:
 
 
 def assemble(nodes: list[Node], sequences: list[Value], batch: int) -> Circuit:
-    """From `nodes` in the order of one step. Wires that none of them gives are inputs."""
+    """Make a circuit from `nodes`, which are in the order of one step. Wires that none of them gives are inputs."""
     nodes, wires = _wired(nodes, sequences)
     nodes = _used(nodes, list(wires.values()))
-    finals = [final for node in nodes if isinstance(node, Cell) for final in node.finals if final is not None]
+    finals = [final for node in nodes for final in finals_of(node)]
     tensors = tuple(dict.fromkeys(value for node in nodes for value in tensors_of(node)))
-    return Circuit(batch, tuple(nodes), wires, _masks(nodes, list(wires.values())), tensors, (*wires, *finals))
+    found = _masks(nodes, list(wires.values()))
+    for at, node in enumerate(nodes):
+        if isinstance(node, Convolution) and _is_by_channel(node, found):
+            nodes[at] = replace(node, is_by_channel=True)
+            found[nodes[at]] = found.pop(node)
+    return Circuit(batch, tuple(nodes), wires, found, tensors, (*wires, *finals))
+
+
+def _is_by_channel(node: Convolution, found: dict[Value | Node, Mask]) -> bool:
+    sides = (node.output, node.weight.shape[0]), (node.source, node.weight.shape[1] * node.groups)
+    return all(masks.by_channel(found[wire], channels) is found[wire] for wire, channels in sides)
 
 
 def _wired(nodes: list[Node], sequences: list[Value]) -> tuple[list[Node], dict[Value, Value]]:
-    """Without selections: cells tap wires, and whatever else reads a rearranged wire reads a copy."""
+    """Remove the selections. Cells then tap wires, and whatever else reads a rearranged wire reads a copy."""
     selections = {node.output: node for node in nodes if isinstance(node, Select)}
     given = {wire for node in nodes for wire in outputs_of(node)}
     inputs: dict[Value, Input] = {}
@@ -232,6 +273,8 @@ def _wired(nodes: list[Node], sequences: list[Value]) -> tuple[list[Node], dict[
                 wired.append(replace(node, drives=drives))
             case Product() | Convolution():
                 wired.append(replace(node, source=node.source if node.source in delays else whole(node.source)))
+            case Filter():
+                wired.append(replace(node, source=whole(node.source)))
             case Input() | Noise():
                 wired.append(node)
             case Select() | Delay():  # The first kind is resolved away, and the second is wired below.
@@ -245,7 +288,7 @@ def _wired(nodes: list[Node], sequences: list[Value]) -> tuple[list[Node], dict[
 
 def _used(nodes: list[Node], outputs: list[Value]) -> list[Node]:
     producers = {wire: node for node in nodes for wire in outputs_of(node)}
-    pending = [*map(producers.get, outputs), *(node for node in nodes if isinstance(node, Cell) and any(node.finals))]
+    pending = [*map(producers.get, outputs), *filter(finals_of, nodes)]
     used = set()
     while pending:
         if (node := pending.pop()) not in used:
@@ -270,7 +313,12 @@ def _masks(nodes: list[Node], outputs: list[Value]) -> dict[Value | Node, Mask]:
                     readers[tap.wire].append(masks.scattered(heard, tap.index, size_of(tap.wire)))
             case Input() if not node.output.is_sequence:
                 mask = Everyone(size_of(node.output))
-            case Input() | Noise() | Select() | Delay() | Product() | Convolution():
+            case Filter():
+                mask = masks.either(wanted or [Everyone(size_of(node.output))])
+            case Convolution():
+                mask = masks.either(wanted)
+                mask = masks.by_channel(mask, node.weight.shape[0]) or mask
+            case Input() | Noise() | Select() | Delay() | Product():
                 mask = masks.either(wanted)
             case _:
                 assert_never(node)
@@ -282,7 +330,7 @@ def _masks(nodes: list[Node], outputs: list[Value]) -> dict[Value | Node, Mask]:
 
 
 def _supports(nodes: list[Node]) -> dict[Value | Node, Mask]:
-    """Where each wire may be other than zero; and where each cell may have an effect."""
+    """Find where each wire may be other than zero, and where each cell may have an effect."""
     support: dict[Value | Node, Mask] = {}
     for node in nodes:
         if not isinstance(node, Cell):

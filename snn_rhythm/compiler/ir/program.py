@@ -1,6 +1,7 @@
 """A `Program` is the arithmetic of one visit to one neuron, forward and backward, for any device."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -29,6 +30,8 @@ class Program:
     """These names of the state variables make the generated code readable."""
     settings: tuple[Value, ...] = ()
     """These tensors of one entry, such as a surrogate's slope, are read at each call and get no gradient."""
+    known_drives: tuple[int, ...] = ()
+    """The backward pass is given these drives again, so they need not be saved."""
 
     @property
     def gradients(self) -> list[Expr]:
@@ -37,7 +40,8 @@ class Program:
     @functools.cached_property
     def taped(self) -> list[Expr]:
         """The forward pass saves these values, from which the gradients and the `recomputed` outputs follow."""
-        return fewest_to_save([*self.gradients, *(self.outputs[index] for index in self.recomputed)])
+        needed = [*self.gradients, *(self.outputs[index] for index in self.recomputed)]
+        return fewest_to_save(needed, known=[f"drive{index}" for index in self.known_drives])
 
     @functools.cached_property
     def exprs(self) -> list[Expr]:
@@ -95,5 +99,11 @@ class Program:
         return f"{kind}_{variable}" if variable.isidentifier() else f"{kind}_{index}"
 
 
-_builder = ExprBuilder()
-IDENTITY = Program([_builder.input("drive0")], [], [], [_builder.input("grad_output0")], [], [])
+def summing(count: int) -> Program:
+    """Make the program that adds up `count` drives."""
+    builder = ExprBuilder()
+    total = functools.reduce(operator.add, (builder.input(f"drive{index}") for index in range(count)))
+    return Program([total], [], [], [builder.input("grad_output0")] * count, [], [])
+
+
+IDENTITY = summing(1)

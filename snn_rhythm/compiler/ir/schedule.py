@@ -1,4 +1,4 @@
-"""The list of (step, neuron) pairs that a layer computes. Packed data has one row per pair, in this order."""
+"""A *schedule* lists the (step, neuron) *pairs* that a layer computes. Packed data has one row per pair."""
 
 import enum
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _WINDOWS_KEPT = 4
 
 
 class Flag(enum.IntEnum):
-    """Bits that tell a kernel about a pair."""
+    """These bits tell a kernel about a pair."""
 
     ON = 0
     MAY_RESET = 1
@@ -20,21 +20,21 @@ class Flag(enum.IntEnum):
     AFTER_PAUSE = 2
     """Steps were skipped since the neuron's previous pair, or since the window began."""
     FIRST = 3
-    """The neuron's first pair in the window."""
+    """This is the neuron's first pair in the window."""
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Pairs sorted by step, then by neuron."""
+    """The pairs are sorted by step, then by neuron."""
 
     starts: np.ndarray
-    """int32 [steps + 1]: the pairs of step t are `starts[t]` up to `starts[t + 1]`."""
+    """This is int32 [steps + 1]. The pairs of step t are `starts[t]` up to `starts[t + 1]`."""
     neurons: np.ndarray
-    """int32 [pairs]."""
+    """This is the neuron of each pair, int32 [pairs]."""
 
     @classmethod
     def of(cls, table: np.ndarray) -> "Schedule":
-        """From bool [steps, size]."""
+        """Make it from bool [steps, size]."""
         pairs, size = np.flatnonzero(table), table.shape[1]
         starts = np.searchsorted(pairs, np.arange(len(table) + 1) * size)
         neurons = pairs - np.repeat(np.arange(len(table)) * size, np.diff(starts))
@@ -43,16 +43,16 @@ class Schedule:
 
 @dataclass(frozen=True, eq=False)
 class Timing:
-    """How a gated layer goes through time."""
+    """Says how a gated layer goes through time."""
 
     on: On
     skips_off_steps: bool
     flags: frozenset[Flag]
-    """Those that its kernel reads."""
+    """Its kernel reads these flags."""
 
 
 class Window:
-    """The schedules of a circuit over a stretch of time. A call may use any part of it."""
+    """Holds the schedules of a circuit over a stretch of time. A call may use any part of it."""
 
     def __init__(self, start: int, steps: int, masks: list[Mask], timings: list[Timing]) -> None:
         widest = max(mask.size for mask in masks)
@@ -62,11 +62,11 @@ class Window:
         partial: list[Mask] = [mask for mask in masks if not isinstance(mask, Everyone)]
         self.schedules = {mask: Schedule.of(stretch(mask)) for mask in partial}
         self.flags = {timing: _flags(timing, stretch) for timing in timings if timing.flags}
-        """uint8 [pairs]."""
+        """Each is uint8 [pairs]."""
         self.pauses = {timing: _pauses(timing.on, stretch) for timing in timings if Flag.FIRST in timing.flags}
-        """int64 [3, size]: each neuron's skipped steps before its first pair, between bursts, and after its last."""
+        """Each is int64 [3, size]: the steps skipped before a neuron's first pair, in a pause, and after its last."""
         self.prepared: dict[object, object] = {}
-        """What a back end has made of it."""
+        """A back end keeps its own tables for this window here."""
 
     def pairs(self, mask: Mask, offset: int, steps: int) -> int:
         if isinstance(mask, Everyone):
@@ -75,7 +75,7 @@ class Window:
         return int(starts[offset + steps] - starts[offset])
 
     def on_at(self, mask: Mask, step: int) -> np.ndarray:
-        """bool [size], for a `step` counted from the window's start."""
+        """Return bool [size], for a `step` counted from the window's start."""
         schedule, on = self.schedules[mask], np.zeros(mask.size, dtype=bool)
         on[schedule.neurons[schedule.starts[step] : schedule.starts[step + 1]]] = True
         return on
@@ -99,7 +99,7 @@ def _pauses(mask: On, stretch: Stretch) -> np.ndarray:
 
 
 class Windows:
-    """The few most recent windows of a circuit, so that a stream's schedules do not grow with its position."""
+    """Keeps the few most recent windows of a circuit, so that a stream's schedules do not grow with its position."""
 
     def __init__(self, masks: list[Mask], timings: list[Timing], must_be_exact: bool) -> None:
         self._masks, self._timings = masks, timings

@@ -1,6 +1,6 @@
 """Chooses what the forward pass saves. Memory traffic, not arithmetic, bounds the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from snn_rhythm.compiler.ir.arithmetic import Expr, ancestors
 
@@ -8,10 +8,11 @@ _GONE_BY_THEN = ("drive", "state")
 _NOT_YET_KNOWN = ("grad_output", "grad_state")
 
 
-def fewest_to_save(needed: Sequence[Expr]) -> list[Expr]:
+def fewest_to_save(needed: Sequence[Expr], known: Collection[str] = ()) -> list[Expr]:
     """Find the smallest set of forward values from which `needed` can be computed in the backward pass.
 
-    It is a minimum vertex cut between the inputs that will be gone by then and `needed`.
+    It is a minimum vertex cut between the inputs that will be gone by then and `needed`. The inputs that are
+    named in `known` will not be gone.
     """
     import networkx
 
@@ -27,7 +28,7 @@ def fewest_to_save(needed: Sequence[Expr]) -> list[Expr]:
         else:
             flow.add_edge(("in", expr.index), ("out", expr.index), capacity=1)
         flow.add_edges_from((("out", arg.index), ("in", expr.index)) for arg in expr.args)
-        if expr.kind in _GONE_BY_THEN:
+        if expr.kind in _GONE_BY_THEN and expr.label not in known:
             flow.add_edge("forward", ("in", expr.index))
     flow.add_edges_from((("out", expr.index), "backward") for expr in needed)
     _, (forward, _) = networkx.minimum_cut(flow, "forward", "backward")

@@ -17,6 +17,7 @@ from snn_rhythm.compiler.ir.graph import Before, Call, Value, producers_of
 from snn_rhythm.compiler.ir.masks import On
 from snn_rhythm.compiler.ir.primitives import NeuronStep
 from snn_rhythm.compiler.ir.schedule import Flag, Timing
+from snn_rhythm.compiler.lowering.filters import with_filters
 from snn_rhythm.compiler.lowering.fragments import Fragment, arguments_of
 from snn_rhythm.compiler.lowering.neurons import LoweredNeuron, TracedNeuron
 from snn_rhythm.compiler.lowering.pause import after_pause, evaluate, geometric
@@ -72,11 +73,15 @@ def lower_neuron(
             spikes = traced.state.index(source), names.index(next(iter(fed_back)))
             feedback += [Feedback(at, *spikes, node.weight, node.bias) for at, node in enumerate(nodes, len(taps))]
         taps |= {value: Tap(wire) for value, wire in outputs.items()}
+    if backend.HAS_FILTERS and traced.is_gated and keeps_state and not is_brief and all(map(traced.is_silent, names)):
+        firsts = zip(step.variables, given.values(), strict=True)
+        ends = {name: (first.initial, finals.get(results[name])) for name, first in firsts}
+        traced, taps = with_filters(fragment, traced, taps, ends)
     lowered = traced.lower(list(taps), names, keeps_state)
 
     cell = _cell(fragment, traced, lowered, tuple(taps.values()), {name: results[name] for name in names})
     if keeps_state:
-        last = {name: finals.get(results[name]) for name in step.variables}
+        last = {name: finals.get(results[name]) for name in traced.roles}
         cell = replace(cell, state=tuple(given[value].initial for value in traced.state), finals=tuple(last.values()))
     cell = replace(cell, feedback=tuple(feedback))
     if lowered.skips_off_steps and set(traced.roles.values()) != {Role.HELD}:

@@ -1,4 +1,4 @@
-"""The fused engine's CPU kernels, in Numba.
+"""These are the CPU's kernels, in Numba.
 
 A circuit runs as a list of operations, each a compiled function and a record of its arguments. `driver` takes one
 tile of samples at a time through that list at every step. A value is a row per neuron that is computed, with a SIMD

@@ -1,4 +1,4 @@
-"""The `Backend` for the CPU: gives a circuit's listings their tensors, and runs them."""
+"""This is the `Backend` for the CPU. It gives a circuit's listings their tensors, and runs them."""
 
 import array
 import math
@@ -13,18 +13,33 @@ from snn_rhythm.compiler.backends import memory
 from snn_rhythm.compiler.backends.cpu import records, source, threads
 from snn_rhythm.compiler.backends.cpu.listing import Listing, Taped
 from snn_rhythm.compiler.backends.cpu.passes import BackwardPass, forward_listing
-from snn_rhythm.compiler.backends.cpu.simd import BLOCK, REGISTER, WIDEST
+from snn_rhythm.compiler.backends.cpu.simd.vectors import BLOCK, REGISTER, WIDEST
 from snn_rhythm.compiler.ir.circuit import Circuit, Convolution, Noise, Product, size_of
 from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.schedule import Window
 
-HAS_DELAYS = True
+HAS_DELAYS = HAS_FILTERS = True
 NEEDS_EXACT_WINDOWS = False
 
 _CROSSING = 60
 """Taking a value out of a kernel and back in costs about as much as this many multiply-adds."""
 _SPLITTING = 100_000
-"""And making two kernels of one costs about this many, for each step of a typical sequence."""
+"""Making two kernels of one costs about this many, for each step of a typical sequence."""
+_USES_WORTH_A_COPY = 16
+"""Weights are copied into the layout that suits a product only if a call goes through them this often."""
+_MATRIX = ("matrix", "row stride", "column stride")
+
+_Time = tuple[Window, int, int]
+"""A call covers so many steps, from an offset in a window: (window, offset, steps)."""
+_Draws = dict[Noise, tuple[int, np.ndarray]]
+"""In one call, each dropout has a seed, which PyTorch's generator draws, and its `Drawing.odds`."""
+
+
+def _odds(probability: float) -> np.ndarray:
+    return np.array([probability, 1 / (1 - probability) if probability < 1 else 0], dtype=np.float32)
+
+
+_KEEPING_ALL = _odds(0)
 
 
 def make_kernel(circuit: Circuit) -> "CpuKernel":
@@ -39,8 +54,13 @@ def takes_routes(branches: int) -> bool:
 def prefers_pytorch(node: Product | Convolution, senders: float, receivers: float, batch: int) -> bool:
     lanes, output = _lanes_for(batch), node.output if isinstance(node, Convolution) else node.outputs[0]
     terms = size_of(output) * size_of(node.weight)
-    # The sum over lanes in the weight gradient, and listing a convolution's taps, cost the same however few they are.
-    effort = (0.6 + (2 * REGISTER if isinstance(node, Convolution) else 1.5 * REGISTER) / lanes) * max(1, lanes / batch)
+    if isinstance(node, Convolution) and not node.is_by_channel:
+        effort = 0.6 + 2 * REGISTER / lanes  # Listing the taps costs the same however few the lanes are.
+    elif isinstance(node, Convolution):
+        effort = 0.9
+    else:
+        effort = 0.7 + 0.6 * REGISTER / lanes
+    effort *= max(1, lanes / batch)
     return senders * receivers * terms * effort > terms + _CROSSING * size_of(output) + _SPLITTING / batch
 
 
@@ -66,10 +86,14 @@ class _Launcher:
             self.by_kind.setdefault(key[0], []).append((key[-1], place))
         for index, place in self.by_kind.get("array", []):
             self._frame[place] = listing.arrays[index].ctypes.data
+        self._matrices = [
+            (listing.circuit.tensors.index(key[0]), key[1], *(listing.places[name, key] for name in _MATRIX))
+            for key, _ in self.by_kind.get("matrix", [])
+        ]
         self._words, self._driver = listing.words.ctypes.data, source.driver()
 
     def strides_of(self, kind: str, key: Any) -> tuple[int, int] | None:
-        """The places of a dense array's two strides."""
+        """Return the places of a dense array's two strides."""
         places = self.listing.places
         return (
             (places["step stride", kind, key], places["sample stride", kind, key])
@@ -83,7 +107,8 @@ class _Launcher:
         self._frame[step], self._frame[sample] = math.prod(value.shape) * value.is_sequence, size_of(value)
         return self.listing.places[kind, key]
 
-    def frame(self, window: Window, offset: int, steps: int) -> list[int]:
+    def frame(self, time: _Time, noise: _Draws) -> list[int]:
+        window, offset, steps = time
         if self not in window.prepared:
             frame = self._frame.copy()
             for name in ("starts", "neurons"):
@@ -95,10 +120,21 @@ class _Launcher:
             window.prepared[self] = frame, self.tiles * self.listing.lanes * pairs / window.steps
         frame = window.prepared[self][0].copy()  # type: ignore[index]
         frame[records.OFFSET], frame[records.STEPS] = offset, steps
+        for node, place in self.by_kind.get("seed", ()):
+            seed, odds = noise[node]
+            frame[place], frame[self.listing.places["odds", node]] = seed, odds.ctypes.data
         return frame
 
+    def enter_matrices(self, frame: list[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Put the products' weights in the frame, and return them as the kernel reads them, to be kept alive."""
+        matrices, is_long = [], frame[records.STEPS] * self.tiles >= _USES_WORTH_A_COPY
+        for index, is_by_column, place, row, column in self._matrices:
+            matrices.append(tensors[index].T.contiguous().T if is_by_column and is_long else tensors[index])
+            frame[place], (frame[row], frame[column]) = matrices[-1].data_ptr(), matrices[-1].stride()
+        return matrices
+
     def run(self, frame: list[int], window: Window) -> Tensor:
-        """Returns the workers' scratch, [workers, floats]."""
+        """Run the listing, and return the workers' scratch, [workers, floats]."""
         workers = threads.workers_for(self.tiles, window.prepared[self][1] * frame[records.STEPS])  # type: ignore[index]
         scratch = memory.empty(workers, self.listing.floats)
         job = array.array(
@@ -125,14 +161,14 @@ def _enter(frame: list[int], tensor: Tensor, place: int, strides: tuple[int, int
 
 
 class CpuKernel:
-    """The kernel of a circuit."""
+    """Runs a circuit by its forward listing, and makes a backward one for each set of gradients that is asked for."""
 
     def __init__(self, circuit: Circuit) -> None:
         self.circuit, self.lanes = circuit, _lanes_for(circuit.batch)
         self.tiles = -(-circuit.batch // self.lanes)
         self.forward_pass = _Launcher(forward_listing(circuit, self.lanes), self.tiles)
         self._backward_passes: dict[tuple[bool, ...], tuple[BackwardPass, _Launcher]] = {}
-        self._noise = {node.output: node.probability for node in circuit.nodes if isinstance(node, Noise)}
+        self._odds = {node: _odds(node.probability) for node in circuit.nodes if isinstance(node, Noise)}
         inputs = self._bindings(self.forward_pass, "tensor", circuit.tensors)
         self._weights = [binding[:2] for binding in inputs if binding[2] is None]
         self._dense = [binding for binding in inputs if binding[2] is not None]
@@ -145,13 +181,16 @@ class CpuKernel:
     def run(
         self, tensors: Sequence[Tensor], window: Window, offset: int, steps: int, is_noisy: bool
     ) -> Sequence[Tensor]:
+        noise: _Draws = {}
+        for node, odds in self._odds.items():
+            noise[node] = int(torch.randint(2**62, (), device="cpu")), odds if is_noisy else _KEEPING_ALL
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return _Circuit.apply(self, (window, offset, steps), is_noisy, *tensors)
-        return self.forward(tensors, (window, offset, steps), is_noisy, keeps_tapes=False)[0]
+            return _Circuit.apply(self, (window, offset, steps), noise, *tensors)
+        return self.forward(tensors, (window, offset, steps), noise, keeps_tapes=False)[0]
 
     @staticmethod
     def _bindings(launcher: _Launcher, kind: str, values: Sequence[Value]) -> list[tuple[Any, ...]]:
-        """For those of `values` that the listing uses: the index, and the rest of the arguments of `_enter`."""
+        """List the index and the other arguments of `_enter` for each of `values` that the listing uses."""
         places = launcher.listing.places
         used = [(index, value) for index, value in enumerate(values) if (kind, value) in places]
         return [
@@ -159,22 +198,20 @@ class CpuKernel:
         ]
 
     def forward(
-        self, tensors: Sequence[Tensor], time: tuple[Window, int, int], is_noisy: bool, keeps_tapes: bool
+        self, tensors: Sequence[Tensor], time: _Time, noise: _Draws, keeps_tapes: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The results, and the tapes in the order of the listing's."""
+        """Return the results, and the tapes in the order of the listing's."""
         launcher, tapes = self.forward_pass, []
-        frame = launcher.frame(*time)
+        frame = launcher.frame(time, noise)
         alive = [_enter(frame, tensors[index], place, strides, flag) for index, place, strides, flag in self._dense]
         for index, place in self._weights:
             alive.append(tensors[index].contiguous())
             frame[place] = alive[-1].data_ptr()
+        alive += launcher.enter_matrices(frame, tensors)
         results = [_new(frame, place, value, time[2]) for place, value in zip(self._results, self.circuit.results)]  # noqa: B905
-        for key, taped in launcher.listing.tapes.items() if keeps_tapes or self._noise else ():
-            if keeps_tapes or key in self._noise:
-                tapes.append(memory.empty(self.tiles * _rows(taped, *time), self.lanes))
-                frame[launcher.listing.places["tape", key]] = tapes[-1].data_ptr()
-            if key in self._noise:
-                _draw_dropout(tapes[-1].numpy(), self._noise[key] * is_noisy)  # type: ignore[index]
+        for key, taped in launcher.listing.tapes.items() if keeps_tapes else ():
+            tapes.append(memory.empty(self.tiles * _rows(taped, *time), self.lanes))
+            frame[launcher.listing.places["tape", key]] = tapes[-1].data_ptr()
         launcher.run(frame, time[0])
         del alive
         return results, tapes
@@ -184,7 +221,8 @@ class CpuKernel:
         tensors: Sequence[Tensor],
         tapes: Sequence[Tensor],
         grads: Sequence[Tensor | None],
-        time: Any,
+        time: _Time,
+        noise: _Draws,
         needs: tuple[bool, ...],
     ) -> list[Tensor | None]:
         values = self.circuit.tensors
@@ -197,12 +235,9 @@ class CpuKernel:
                 launcher.contiguous("gradient", key, key[0])
             self._backward_passes[needs] = made, launcher
         backward, launcher = self._backward_passes[needs]
-        frame, places = launcher.frame(*time), launcher.listing.places
+        frame, places = launcher.frame(time, noise), launcher.listing.places
         alive = [_enter(frame, tensors[index], *rest) for index, *rest in self._bindings(launcher, "tensor", values)]
-        alive += [
-            _enter(frame, tensors[index].flatten(1).T, *rest)
-            for index, *rest in self._bindings(launcher, "transposed", values)
-        ]
+        alive += launcher.enter_matrices(frame, tensors)
         seeds = self._bindings(launcher, "grad", self.circuit.results)
         alive += [_enter(frame, grads[index], *rest) for index, *rest in seeds if grads[index] is not None]  # type: ignore[arg-type]
         for key, tape in zip(self.forward_pass.listing.tapes, tapes, strict=True):
@@ -210,9 +245,10 @@ class CpuKernel:
                 frame[places["tape", key]] = tape.data_ptr()
         parts = [(key[0], _new(frame, places["gradient", key], key[0], time[2])) for key in backward.gradients]
         scratch = launcher.run(frame, time[0])
-        for value, start, (entries, terms) in launcher.listing.totals:
-            total = scratch[:, start : start + entries * terms].sum(0)
-            parts.append((value, (total.view(entries, terms).sum(1) if terms > 1 else total).view(value.shape)))
+        for value, start, (rows, columns, terms), row, is_transposed in launcher.listing.totals:
+            total = scratch.as_strided((len(scratch), rows, columns * terms), (scratch.shape[1], row, 1), start).sum(0)
+            total = total.view(-1, terms).sum(1) if terms > 1 else total
+            parts.append((value, total.T.contiguous() if is_transposed else total.view(value.shape)))
         found: dict[Value, Tensor] = {}
         for value, part in parts:
             found[value] = found[value] + part if value in found else part
@@ -226,16 +262,18 @@ def _new(frame: list[int], place: int, value: Value, steps: int) -> Tensor:
 
 
 def _rows(taped: Taped, window: Window, offset: int, steps: int) -> int:
+    if taped.is_once:
+        return taped.mask.size
     return taped.width * (window.pairs(taped.mask, offset, steps - taped.is_late) + taped.is_late * taped.mask.size)
 
 
 class _Circuit(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: CpuKernel, time: Any, is_noisy: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, tapes = kernel.forward(tensors, time, is_noisy, keeps_tapes=True)
+    def forward(ctx: Any, kernel: CpuKernel, time: _Time, noise: _Draws, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, tapes = kernel.forward(tensors, time, noise, keeps_tapes=True)
         ctx.save_for_backward(*tensors, *tapes)
         ctx.set_materialize_grads(False)
-        ctx.kernel, ctx.time, ctx.shapes = kernel, time, [tensor.shape for tensor in tensors]
+        ctx.kernel, ctx.call, ctx.shapes = kernel, (time, noise), [tensor.shape for tensor in tensors]
         return tuple(results)
 
     @staticmethod
@@ -250,13 +288,5 @@ class _Circuit(torch.autograd.Function):
         ):
             raise RuntimeError("a tensor changed its shape, type or device between the forward and the backward pass")
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            found = ctx.kernel.backward(saved[:count], saved[count:], grads, ctx.time, ctx.needs_input_grad[3:])
+            found = ctx.kernel.backward(saved[:count], saved[count:], grads, *ctx.call, ctx.needs_input_grad[3:])
         return None, None, None, *found
-
-
-def _draw_dropout(factors: np.ndarray, probability: float) -> None:
-    """In place, from a seed that PyTorch draws. Its own generator would take longer than the whole kernel."""
-    generator = np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))
-    draws = generator.random_raw(factors.size // 2).view(np.uint32).reshape(factors.shape)
-    scale = np.float32(1 / (1 - probability) if probability < 1 else 0)
-    np.multiply(draws >= int(probability * (2**32 - 1)), scale, out=factors)

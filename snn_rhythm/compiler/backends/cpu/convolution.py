@@ -1,9 +1,12 @@
-"""A convolution as one block product per position: from the taps whose source is on to the channels that are on."""
+"""Convolves layers whose neurons each have a wave of their own.
+
+Each position takes one block product, from the taps whose source is on to the channels that are on.
+"""
 
 from typing import NamedTuple
 
 from snn_rhythm.compiler.backends.cpu.moves import note_places
-from snn_rhythm.compiler.backends.cpu.products import Side, multiply
+from snn_rhythm.compiler.backends.cpu.products import Side, Weights, multiply
 from snn_rhythm.compiler.backends.cpu.records import (
     Active,
     Floats,
@@ -15,21 +18,23 @@ from snn_rhythm.compiler.backends.cpu.records import (
     Sums,
     active,
 )
-from snn_rhythm.compiler.backends.cpu.simd import Pointer, accumulate, dot, inlined, shifted
+from snn_rhythm.compiler.backends.cpu.simd.blocks import accumulate, dot
+from snn_rhythm.compiler.backends.cpu.simd.pointers import shifted
+from snn_rhythm.compiler.backends.cpu.simd.vectors import Pointer, inlined
 
-FORWARD, REPLY, WEIGHT_GRADIENT = range(3)
+FORWARD, SOURCE_GRADIENT, WEIGHT_GRADIENT = range(3)
 
 
 class Layer(NamedTuple):
-    """One side of a convolution, with room to list the part of it that one position needs."""
+    """This is one side of a convolution, with room to list the part of it that one position needs."""
 
     rows: Rows
     span: Span
     positions: Number
     group_size: Number
-    """Channels in a group."""
+    """A group has this many channels."""
     places: OwnIndices
-    """Zeros, which are lent to `note_places`. The place before the first stays zero, for the padding."""
+    """These zeros are lent to `note_places`. The place before the first stays zero, for the padding."""
     channels: OwnIndices
     listed_places: OwnIndices
     listed_neurons: OwnIndices
@@ -43,15 +48,15 @@ class Convolution(NamedTuple):
     taps: Indices
     kernel_size: Number
     weight: Floats
-    """[out channels, fan-in], transposed for the reply."""
+    """This is [out channels, fan-in]."""
     bias: Floats
     sums: Sums
-    """The weights' gradient."""
+    """These add up the weights' gradient."""
 
 
 @inlined
 def _list_channels(layer: Layer, on: Active, group: int) -> int:
-    """Those of the group that have an active neuron. Returns their number."""
+    """List the channels of the group that have an active neuron, and return their number."""
     count, channel, end = 0, group * layer.group_size, (group + 1) * layer.group_size
     for k in range(on.count):
         if channel * layer.positions <= on.neurons[k] < end * layer.positions:
@@ -73,7 +78,7 @@ def _receivers(out: Layer, channels: int, position: int) -> Side:
 
 @inlined
 def _senders(into: Layer, channels: int, group: int, taps: Pointer, kernel_size: int) -> Side:
-    """They are numbered as the columns of the weights."""
+    """List the senders under the `taps`, numbered as the columns of the weights are."""
     count = 0
     for k in range(channels):
         first, column = into.channels[k] * into.positions, (into.channels[k] - group * into.group_size) * kernel_size
@@ -98,9 +103,9 @@ def convolution(op: Convolution, frame: Pointer) -> None:
                 continue
             into = _senders(op.into, into_channels, group, shifted(op.taps, position * op.kernel_size), op.kernel_size)
             if op.task == FORWARD:
-                multiply(out, into, op.weight, fan_in, op.bias, False)
-            elif op.task == REPLY:
-                multiply(into, out, op.weight, op.groups * op.out.group_size, op.bias, True)
+                multiply(out, into, Weights(op.weight, fan_in, 1, op.bias), False)
+            elif op.task == SOURCE_GRADIENT:
+                multiply(into, out, Weights(op.weight, 1, fan_in, op.bias), True)
             else:
                 for r in range(out.count):
                     grad, sums = out.rows[out.places[r]], shifted(op.sums, out.neurons[r] * fan_in)

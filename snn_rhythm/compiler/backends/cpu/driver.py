@@ -1,21 +1,23 @@
-"""The loop over tiles, steps and operations, which every thread runs."""
+"""Every thread runs this loop over tiles, steps and operations."""
 
 from snn_rhythm.compiler.backends.cpu.records import SCRATCH, STEPS, TILE, T
-from snn_rhythm.compiler.backends.cpu.simd import (
+from snn_rhythm.compiler.backends.cpu.simd.pointers import (
     FLUSHING_DENORMALS,
-    Pointer,
     call,
-    inlined,
     shifted,
     swap_float_mode,
     take_next,
     words_at,
 )
+from snn_rhythm.compiler.backends.cpu.simd.vectors import Pointer, inlined
 
 NEXT_SHARE, WORKERS, TILES, LISTING, SCRATCH_START, SCRATCH_WORDS, FRAME_WORDS, FRAME = range(8)
-"""A job: these numbers, and then the frame."""
+"""A job consists of these numbers, and then the frame."""
 IS_BACKWARD, ZEROS_FROM, ZEROS_TO, OPENING, STEP, CLOSING, END = range(7)
-"""A listing: these numbers, the last four being places in it, and then pairs of a function and its record's place."""
+"""A listing starts with these numbers, of which the last four are places in it.
+
+Each operation follows as the address of its function and the place of its record.
+"""
 
 
 @inlined

@@ -6,17 +6,15 @@ Samples are copied `BLOCK` at a time. A wide layer puts them all in one cache se
 from typing import NamedTuple
 
 from snn_rhythm.compiler.backends.cpu.records import BATCH, TILE, Floats, Given, Number, Rows, Span, T, active
-from snn_rhythm.compiler.backends.cpu.simd import (
-    BLOCK,
-    Pointer,
+from snn_rhythm.compiler.backends.cpu.simd.pointers import (
     address_of,
     as_floats,
-    inlined,
     lanes_of,
     prefetch,
     shifted,
     transpose_block,
 )
+from snn_rhythm.compiler.backends.cpu.simd.vectors import BLOCK, Pointer, inlined
 
 _FLOATS_PER_CACHE_LINE = 16
 _PREFETCHED_FLOATS = 1024
@@ -26,17 +24,20 @@ class Exchange(NamedTuple):
     rows: Rows
     span: Span
     dense: Floats
-    """[T, B, size], with its last axis contiguous."""
+    """This is [T, B, size], with its last axis contiguous."""
     step_stride: Given
     sample_stride: Given
     direction: Number
-    """1 in the forward pass and -1 in the backward pass."""
+    """This is 1 in the forward pass and -1 in the backward pass."""
     is_gradient: Number
 
 
 @inlined
-def _tile(op: Exchange, frame: Pointer) -> tuple[Pointer, int]:
-    """Its first sample at this step, and how many it has. Steps lie too far apart for the processor to foresee."""
+def tile_of(op: Exchange, frame: Pointer) -> tuple[Pointer, int]:
+    """Return the tile's first sample at this step, and its number of samples.
+
+    It also asks for the start of the next step, since steps lie too far apart for the processor to foresee.
+    """
     lanes = lanes_of(op.rows)
     samples = shifted(op.dense, frame[T] * op.step_stride + frame[TILE] * lanes * op.sample_stride)
     if op.step_stride:
@@ -56,7 +57,7 @@ def gather(op: Exchange, frame: Pointer) -> None:
         for k in range(on.count):
             op.rows[k] = 0
         return
-    (samples, count), floats, stride = _tile(op, frame), as_floats(op.rows), op.sample_stride
+    (samples, count), floats, stride = tile_of(op, frame), as_floats(op.rows), op.sample_stride
     if count < lanes or stride == 0:
         last, is_blank = shifted(samples, (count - 1) * stride), op.is_gradient and count < lanes
         for k in range(on.count):
@@ -87,7 +88,7 @@ def gather(op: Exchange, frame: Pointer) -> None:
 def scatter(op: Exchange, frame: Pointer) -> None:
     """The k-th active column gets row k, and the other columns get zero."""
     on, lanes, size = active(op.span, frame), lanes_of(op.rows), op.span.size
-    (samples, count), floats, stride = _tile(op, frame), as_floats(op.rows), op.sample_stride
+    (samples, count), floats, stride = tile_of(op, frame), as_floats(op.rows), op.sample_stride
     for first in range(0, count, BLOCK):
         group, members = shifted(samples, first * stride), min(BLOCK, count - first)
         if on.count == size >= BLOCK and members == BLOCK:

@@ -7,36 +7,53 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snn_rhythm.compiler.backends.cpu import convolution, driver, layout, moves, routed, source
+from snn_rhythm.compiler.backends.cpu import (
+    channels,
+    convolution,
+    driver,
+    layout,
+    moves,
+    outer,
+    products,
+    routed,
+    source,
+)
+from snn_rhythm.compiler.backends.cpu.recomputation import with_known_noise
 from snn_rhythm.compiler.backends.cpu.records import HEAD, NOTHING, Span, words
-from snn_rhythm.compiler.backends.cpu.simd import REGISTER
+from snn_rhythm.compiler.backends.cpu.simd.vectors import REGISTER
 from snn_rhythm.compiler.ir.circuit import (
     Cell,
     Circuit,
     Convolution,
     Delay,
-    Input,
+    Filter,
     Node,
+    Noise,
     Product,
-    Tap,
     size_of,
     taps_of,
     tensors_of,
 )
 from snn_rhythm.compiler.ir.graph import Value
-from snn_rhythm.compiler.ir.masks import Everyone, Mask
+from snn_rhythm.compiler.ir.masks import Everyone, Mask, Stretch
 
+FAR_MORE = 1.5
+"""One side of a product has far more neurons on than the other if its share of them is this many times as large."""
+_TYPICAL_STEPS = 64
 _CACHE_LINE = 16
-"""Floats."""
+"""A cache line holds this many floats."""
 
 
 class Total(NamedTuple):
-    """Where each worker adds up the gradient of a tensor."""
+    """Each worker adds up the gradient of a `tensor` in its scratch, from `start`."""
 
     tensor: Value
     start: int
-    shape: tuple[int, ...]
-    """[entries, terms]: the terms of an entry are still to be summed."""
+    shape: tuple[int, int, int]
+    """This is [rows, columns, terms]. The terms of an entry are still to be summed."""
+    row: int
+    """A row starts this many floats after the one before."""
+    is_transposed: bool
 
 
 class Taped(NamedTuple):
@@ -45,6 +62,8 @@ class Taped(NamedTuple):
     mask: Mask
     width: int
     is_late: bool = False
+    is_once: bool = False
+    """If set, it has a row per neuron for the whole call."""
 
 
 class Listing:
@@ -54,7 +73,7 @@ class Listing:
         self.circuit, self.lanes = circuit, lanes
         self.places: dict[Hashable, int] = {}
         self.arrays: list[np.ndarray] = []
-        """Those that never change. Each has the key `("array", index)`."""
+        """These never change. Each has the key `("array", index)`."""
         self.totals: list[Total] = []
         self.tapes: dict[Node | Value, Taped] = {}
         self.sources: list[str] = []
@@ -62,6 +81,8 @@ class Listing:
         self.step: list[Any] = []
         self.closing: list[Any] = []
         self._delays = {node.output for node in circuit.nodes if isinstance(node, Delay)}
+        self.programs = with_known_noise(circuit)
+        self._typical = Stretch(0, _TYPICAL_STEPS)
         self._regions: dict[Hashable, int] = {}
         self.widest = max(mask.size for mask in circuit.masks.values())
         # The frame comes first in the scratch, and what must start as zeros comes last.
@@ -74,7 +95,7 @@ class Listing:
     def finish(self, is_backward: bool) -> None:
         """Sets `words`, the listing as the driver reads it, and `floats`, the size of a worker's scratch."""
         assert HEAD + len(self.places) <= self._frame_floats // 2
-        zeros_from = _aligned(self._floats)
+        zeros_from = _aligned(self._floats + outer.BLOCK_ROWS * self.lanes)  # A block may read past the last row.
         self.floats = zeros_from + _aligned(self._zero_floats)
         self.totals = [total._replace(start=zeros_from + total.start.offset) for total in self.totals]  # type: ignore[attr-defined]
         parts = self.opening, self.step, self.closing
@@ -113,20 +134,56 @@ class Listing:
         return self.rows((wire, is_gradient), size_of(wire))
 
     def zeros(self, key: Hashable, count: int) -> Any:
-        """Zeros at the start of a call, with one more before them."""
+        """Make room for floats that are zero at the start of a call, with one more zero before them."""
         if key not in self._zeros:
             self._zeros[key] = _aligned(self._zero_floats + 1)
             self._zero_floats = self._zeros[key] + count
         return _InZeros(self._zeros[key])
 
-    def total(self, tensor: Value, entries: int, terms: int) -> Any:
-        self.totals.append(Total(tensor, self.zeros(len(self.totals), entries * terms), (entries, terms)))
-        return self.totals[-1].start
+    def total(self, tensor: Value, rows: int = 1, terms: int = 1, row: int = 0, is_transposed: bool = False) -> Any:
+        """Make room for a tensor's gradient. If the floats in a `row` are given, a spare row follows the others."""
+        columns = math.prod(tensor.shape) // rows
+        start = self.zeros(len(self.totals), (rows + 1) * row or rows * columns * terms)
+        self.totals.append(Total(tensor, start, (rows, columns, terms), row or columns * terms, is_transposed))
+        return start
 
-    def sums(self, tensor: Value, rows: int) -> Any:
-        """`rows` registers, spread evenly over the tensor's entries."""
-        entries = math.prod(tensor.shape)
-        return self.total(tensor, entries, rows // entries * min(self.lanes, REGISTER))
+    def sums(self, tensor: Value, count: int) -> Any:
+        """Make room for `count` `Sums`, which are spread evenly over the tensor's entries."""
+        return self.total(tensor, terms=count // math.prod(tensor.shape) * min(self.lanes, REGISTER))
+
+    def slope_tapes(self, node: Filter) -> tuple[int, int]:
+        self.tapes[node] = Taped(self.circuit.masks[node], 1)
+        if node.final is not None:
+            self.tapes[node.final] = Taped(self.circuit.masks[node], 1, is_once=True)
+        return self.place("tape", node), NOTHING if node.final is None else self.place("tape", node.final)
+
+    def share(self, wire: Value) -> float:
+        """Return the share of a wire's neurons that are computed at a typical step."""
+        return float(self._typical(self.circuit.masks[wire]).mean())
+
+    def product(self, node: Product, is_backward: bool, is_adding: bool = False) -> products.Product:
+        """The weights are laid out along the side that has far more neurons on, so that fewer cache lines are read."""
+        (wire,), source = node.outputs, node.source
+        target, given = (source, wire) if is_backward else (wire, source)
+        is_by_column = is_backward != (self.share(target) > FAR_MORE * self.share(given))
+        key = node.weight, is_by_column
+        strides = [self.place(name, key) for name in ("row stride", "column stride")][:: -1 if is_backward else 1]
+        return products.Product(
+            target=self.rows_of(target, is_backward),
+            receivers=self.span(target),
+            source=self.rows_of(given, is_backward),
+            senders=self.span(given),
+            weight=self.place("matrix", key),
+            receiver_stride=strides[0],
+            sender_stride=strides[1],
+            bias=NOTHING if is_backward else self.tensor(node.bias),
+            is_adding=is_adding,
+        )
+
+    def drawing(self, node: Noise) -> moves.Drawing:
+        return moves.Drawing(
+            self.rows_of(node.output), self.span(node), self.place("seed", node), self.place("odds", node)
+        )
 
     def span(self, of: Node | Value) -> Span:
         mask = self.circuit.masks[of]
@@ -138,17 +195,14 @@ class Listing:
         strides = self.place("step stride", *key), self.place("sample stride", *key)
         return layout.Exchange(rows, span, self.place(*key), *strides, direction, key[0].startswith("grad"))
 
+    def read(self, wire: Value, direction: int) -> None:
+        """Add the operation that fills an input's rows."""
+        exchange = self.exchange(self.rows_of(wire), self.span(wire), ("tensor", wire), direction)
+        self.add(self.step if wire.is_sequence else self.opening, layout.gather, exchange)
+
     def taping(self, wire: Value) -> moves.Taping:
         self.tapes[wire] = Taped(self.circuit.masks[wire], 1, wire in self._delays)
         return moves.Taping(self.rows_of(wire), self.span(wire), self.place("tape", wire))
-
-    def is_aligned(self, cell: Cell, tap: Tap) -> bool:
-        """Whether the cell can use the wire's own rows."""
-        return (
-            tap.index is None
-            and tap.wire not in self._delays
-            and self.circuit.masks[tap.wire] == self.circuit.masks[cell]
-        )
 
     def pick(self, cell: Cell, drive: int, is_gradient: bool) -> moves.Pick:
         wire, index = cell.drives[drive]
@@ -156,9 +210,9 @@ class Listing:
         index_array = NOTHING if index is None else self.array(index.sources)
         return moves.Pick(own, self.span(cell), self.rows_of(wire, is_gradient), self.span(wire), index_array, places)
 
-    def add_cell(self, cell: Cell, is_backward: bool, rows: dict[tuple[str, int], int]) -> None:
-        """`rows` has those fields of its record that depend on its neighbours."""
-        program, params = cell.program, cell.params
+    def add_cell(self, cell: Cell, is_backward: bool, rows: dict[tuple[str, int], int], is_taped: bool = True) -> None:
+        """Add one pass of a cell to the step. `rows` has the fields of its record that depend on its neighbours."""
+        program, params = self.programs[cell], cell.params
         if program.taped:
             self.tapes[cell] = Taped(self.circuit.masks[cell], len(program.taped))
 
@@ -175,7 +229,7 @@ class Listing:
 
         flags = self.place("flags", cell.timing) if cell.timing and cell.timing.flags else NOTHING
         constants = self.array(np.array([expr.label for expr in program.constants], dtype=np.float32))
-        tape = self.place("tape", cell) if program.taped else NOTHING
+        tape = self.place("tape", cell) if program.taped and is_taped else NOTHING
         fields = [field(kind, index) for kind, index, _ in source.cell_fields(program, len(params), is_backward)]
         self.sources.append(source.cell_source(program, len(params), self.lanes, is_backward))
         self.step.append((source.cell_operation(self.sources[-1]), (self.span(cell), flags, constants, tape, *fields)))
@@ -192,21 +246,41 @@ class Listing:
         )
 
     def branch_rows(self, node: Product, is_gradient: bool) -> int:
-        """Those of all outputs, side by side. To be asked for before any one of them is."""
+        """Place the rows of all outputs side by side. This must be called before any of them is asked for."""
         spacing = (size_of(node.outputs[0]) + 1) * self.lanes
         first = self.floats_for((node, is_gradient), len(node.outputs) * spacing)
         self._regions |= {(wire, is_gradient): first + at * spacing for at, wire in enumerate(node.outputs)}
         return first
 
-    def convolution(
-        self, node: Convolution, task: int, weight: int = NOTHING, sums: Any = 0
-    ) -> convolution.Convolution:
-        def layer(side: str, wire: Value, channels: int, is_gradient: bool, listed: int) -> convolution.Layer:
+    def channel_layer(self, node: Convolution, wire: Value, is_gradient: bool) -> channels.Channels:
+        outputs, group_inputs, taps = *node.weight.shape[:2], node.taps.shape[1]
+        if wire is node.output:
+            offsets = np.arange(outputs) * group_inputs * taps
+        else:
+            offsets = np.arange(group_inputs * node.groups) % group_inputs * taps
+        count, positions = len(offsets), size_of(wire) // len(offsets)
+        listed, bounds = (self.floats_for((node, wire, name), count + 1) for name in ("listed", "bounds"))
+        stage = self.rows((node, wire, "stage"), (positions + 2) * (count + 1))
+        layer = self.rows_of(wire, is_gradient), self.span(wire), positions, count // node.groups
+        return channels.Channels(*layer, self.array(offsets.astype(np.int32)), listed, bounds, stage, stage)
+
+    def taps(self, node: Convolution, is_inverted: bool = False) -> channels.Taps:
+        """Make the table of taps. If they are inverted, they lead from the source's positions to the output's."""
+        outputs, count = node.taps.shape
+        positions = size_of(node.source) // (node.weight.shape[1] * node.groups) if is_inverted else outputs
+        places = np.zeros((count, positions + positions % 2), dtype=np.int32)
+        output, tap = np.nonzero(node.taps >= 0)
+        source = node.taps[output, tap]
+        places[tap, source if is_inverted else output] = 1 + (output if is_inverted else source)
+        return channels.Taps(self.array(places), count, places.shape[1], node.groups)
+
+    def convolution(self, node: Convolution, task: int, sums: Any = 0) -> convolution.Convolution:
+        def layer(side: str, wire: Value, count: int, is_gradient: bool, listed: int) -> convolution.Layer:
             rows = self.rows_of(wire, is_gradient)
             lists = (self.floats_for((node, side, name), listed + 1) for name in ("channels", "places", "neurons"))
             places = self.zeros(("places", side), self.widest)
             return convolution.Layer(
-                rows, self.span(wire), size_of(wire) // channels, channels // node.groups, places, *lists
+                rows, self.span(wire), size_of(wire) // count, count // node.groups, places, *lists
             )
 
         kernel_size = node.taps.shape[1]
@@ -215,12 +289,12 @@ class Listing:
             "into",
             node.source,
             node.weight.shape[1] * node.groups,
-            task == convolution.REPLY,
+            task == convolution.SOURCE_GRADIENT,
             node.weight.shape[1] * kernel_size,
         )
         bias = self.tensor(node.bias) if task == convolution.FORWARD else NOTHING
         return convolution.Convolution(
-            task, out, into, node.groups, self.array(node.taps), kernel_size, weight, bias, sums
+            task, out, into, node.groups, self.array(node.taps), kernel_size, self.tensor(node.weight), bias, sums
         )
 
 
@@ -235,13 +309,3 @@ def _aligned(floats: int) -> int:
 
 def everyone_in(wire: Value | Cell) -> Span:
     return Span(NOTHING, NOTHING, wire.size if isinstance(wire, Cell) else size_of(wire), 0)
-
-
-def saved_wires(circuit: Circuit) -> list[Value]:
-    """Those that weights read, and that the backward pass can neither read again nor compute again."""
-    at_hand = {node.output for node in circuit.nodes if isinstance(node, Input)}
-    at_hand |= {node.outputs[at] for node in circuit.nodes if isinstance(node, Cell) for at in node.program.recomputed}
-    read = [
-        node.source for node in circuit.nodes if isinstance(node, Product | Convolution) and node.weight.requires_grad
-    ]
-    return [wire for wire in dict.fromkeys(read) if wire not in at_hand]

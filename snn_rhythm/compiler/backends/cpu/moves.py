@@ -1,12 +1,39 @@
-"""Operations that only move rows."""
+"""These operations move or fill rows, with no arithmetic on weights."""
 
 from typing import NamedTuple
 
-from snn_rhythm.compiler.backends.cpu.records import Active, Indices, Number, OwnIndices, Rows, Span, Tape, active
-from snn_rhythm.compiler.backends.cpu.simd import Pointer, add, address_of, inlined, prefetch, stream
+from snn_rhythm.compiler.backends.cpu.records import (
+    Active,
+    Floats,
+    Given,
+    Indices,
+    Number,
+    OwnIndices,
+    Rows,
+    Span,
+    Tape,
+    active,
+)
+from snn_rhythm.compiler.backends.cpu.simd.arithmetic import add, ge, uniform, where
+from snn_rhythm.compiler.backends.cpu.simd.pointers import address_of, prefetch, stream
+from snn_rhythm.compiler.backends.cpu.simd.vectors import Pointer, inlined
 
 TAPE_ROWS_AHEAD = 32
-"""How far ahead of its use the backward pass asks for the tape."""
+"""The backward pass asks for the tape this many rows ahead of its use."""
+
+
+class Lookahead(NamedTuple):
+    """Names the tape of the cell that reads a product's output. It has `width` rows per pair."""
+
+    tape: Tape
+    width: Number
+
+
+@inlined
+def look_ahead(tape: Lookahead, on: Active, first: int, count: int) -> None:
+    """Ask for a part of what the cell will read at the backward pass's next step. Memory is idle during a product."""
+    for row in range(first * tape.width, (first + count) * tape.width):
+        prefetch(tape.tape, on.taped * tape.width - 1 - row)
 
 
 class Copy(NamedTuple):
@@ -37,7 +64,7 @@ def save(op: Taping, frame: Pointer) -> None:
 
 @inlined
 def restore(op: Taping, frame: Pointer) -> None:
-    """Zeros, if there is no tape."""
+    """Load the rows from the tape or, if there is none, set them to zero."""
     on = active(op.span, frame)
     if not address_of(op.tape):
         for k in range(on.count):
@@ -48,17 +75,33 @@ def restore(op: Taping, frame: Pointer) -> None:
         op.rows[k] = op.tape[on.taped + k]
 
 
+class Drawing(NamedTuple):
+    rows: Rows
+    span: Span
+    seed: Given
+    odds: Floats
+    """These are the probability of a zero, and the value of the other entries."""
+
+
+@inlined
+def draw(op: Drawing, frame: Pointer) -> None:
+    """Dropout's factors follow from the seed and the pair, so the backward pass draws the same ones again."""
+    on, probability, scale = active(op.span, frame), op.odds[0], op.odds[1]
+    for k in range(on.count):
+        op.rows[k] = where(ge(uniform(op.rows, op.seed + on.taped + k), probability), scale, 0)
+
+
 class Pick(NamedTuple):
-    """Between the rows of a reader, and those of a source that is on at other times or in another order."""
+    """Links the rows of a reader to those of a source that is on at other times, or in another order."""
 
     reader: Rows
     readers: Span
     source: Rows
     sources: Span
     index: Indices
-    """The source of each reader, or -1. If absent, they are numbered alike."""
+    """This is the source of each reader, or -1. If it is absent, they are numbered alike."""
     places: OwnIndices
-    """Zeros, which are lent to `note_places`."""
+    """These zeros are lent to `note_places`."""
 
 
 @inlined
@@ -100,5 +143,5 @@ def pick(op: Pick, frame: Pointer) -> None:
 
 @inlined
 def add_back(op: Pick, frame: Pointer) -> None:
-    """The gradient of `pick`."""
+    """This is the backward pass of `pick`."""
     _move(op, frame, True)

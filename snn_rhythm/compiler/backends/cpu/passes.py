@@ -1,16 +1,19 @@
-"""The operations of each kind of node, in the forward pass and in the backward pass."""
+"""Lists the operations of each kind of node, in the forward pass and in the backward pass."""
 
 from collections.abc import Collection
 from typing import Any, assert_never
 
-from snn_rhythm.compiler.backends.cpu import convolution, layout, moves, products, routed
-from snn_rhythm.compiler.backends.cpu.listing import Listing, everyone_in, saved_wires
+from snn_rhythm.compiler.backends.cpu import channels, convolution, filters, layout, moves, products, routed
+from snn_rhythm.compiler.backends.cpu.listing import Listing, everyone_in
+from snn_rhythm.compiler.backends.cpu.recomputation import is_aligned, recomputed_wires, repeatable_cells, saved_wires
 from snn_rhythm.compiler.backends.cpu.records import NOTHING, Span
+from snn_rhythm.compiler.backends.cpu.weight_gradients import WeightGradients
 from snn_rhythm.compiler.ir.circuit import (
     Cell,
     Circuit,
     Convolution,
     Delay,
+    Filter,
     Input,
     Node,
     Noise,
@@ -47,9 +50,9 @@ def _forward(listing: Listing, node: Node) -> None:
     add, step, rows_of, span = listing.add, listing.step, listing.rows_of, listing.span
     match node:
         case Input(wire):
-            _read(listing, wire, 1)
+            listing.read(wire, direction=1)
         case Noise(wire):
-            add(step, moves.restore, listing.taping(wire))
+            add(step, moves.draw, listing.drawing(node))
         case Delay(wire, _, initial):
             add(
                 listing.opening,
@@ -58,52 +61,66 @@ def _forward(listing: Listing, node: Node) -> None:
             )
         case Product(route=Value()):
             add(step, routed.routed_product, listing.routed(node, False, rows_of(node.source)))
-        case Product(outputs, source, weight, bias):
-            (wire,) = outputs
-            weights = listing.tensor(weight), listing.tensor(bias)
+        case Product():
+            add(step, products.product, listing.product(node, is_backward=False))
+        case Convolution(wire, source, weight, bias, is_by_channel=True):
+            sides = (
+                listing.channel_layer(node, wire, False),
+                listing.channel_layer(node, source, False),
+                listing.taps(node),
+            )
             add(
                 step,
-                products.product,
-                products.Product(rows_of(wire), span(node), rows_of(source), span(source), *weights, False),
+                channels.correlate,
+                channels.Correlation(*sides, listing.tensor(weight), listing.tensor(bias), False),
             )
         case Convolution():
-            add(
-                step,
-                convolution.convolution,
-                listing.convolution(node, convolution.FORWARD, listing.tensor(node.weight)),
-            )
+            add(step, convolution.convolution, listing.convolution(node, convolution.FORWARD))
         case Cell():
             drives = {}
             for at, tap in enumerate(node.drives):
                 drives["drive", at] = rows_of(tap.wire)
-                if not listing.is_aligned(node, tap):
+                if not is_aligned(listing.circuit, node, tap):
                     add(step, moves.pick, record := listing.pick(node, at, is_gradient=False))
                     drives["drive", at] = record.reader
             listing.add_cell(node, False, drives)
             for at, (first, last) in enumerate(zip(node.state, node.finals, strict=True)):
-                rows = listing.state_rows(node, at)
-                add(listing.opening, layout.gather, listing.exchange(rows, everyone_in(node), ("tensor", first), 0))
-                if last is not None:
-                    add(listing.closing, layout.scatter, listing.exchange(rows, everyone_in(node), ("result", last), 0))
+                _carry(listing, listing.state_rows(node, at), everyone_in(node), first, last)
+        case Filter(wire, source, decay, offset, first, last):
+            state, slope = (listing.rows((node, name), size_of(wire)) for name in ("state", "slope"))
+            _carry(listing, state, everyone_in(wire), first, last)
+            add(listing.opening, moves.restore, moves.Taping(slope, everyone_in(wire), NOTHING))
+            tensors = listing.tensor(decay), listing.tensor(offset), *listing.slope_tapes(node)
+            add(
+                step,
+                filters.advance,
+                filters.Filtering(rows_of(wire), span(node), rows_of(source), state, slope, *tensors),
+            )
         case Select():
             raise TypeError("a finished circuit has no Select")
         case _:
             assert_never(node)
 
 
-def _read(listing: Listing, wire: Value, direction: int) -> None:
-    exchange = listing.exchange(listing.rows_of(wire), listing.span(wire), ("tensor", wire), direction)
-    listing.add(listing.step if wire.is_sequence else listing.opening, layout.gather, exchange)
+def _carry(listing: Listing, rows: int, everyone: Span, first: Value, last: Value | None) -> None:
+    """Start a state from its `first` value, and end by giving its `last`."""
+    listing.add(listing.opening, layout.gather, listing.exchange(rows, everyone, ("tensor", first), 0))
+    if last is not None:
+        listing.add(listing.closing, layout.scatter, listing.exchange(rows, everyone, ("result", last), 0))
 
 
 class BackwardPass:
-    """For the gradients of the circuit's tensors that are `wanted`. That of a sequence or a state at its n-th use
-    has the key `("gradient", (value, n))`; the others are among the listing's `totals`."""
+    """Lists the backward pass for the gradients of the circuit's tensors that are `wanted`.
+
+    The gradient of a sequence or a state at its n-th use has the key `("gradient", (value, n))`. The others are among
+    the listing's `totals`.
+    """
 
     def __init__(self, circuit: Circuit, lanes: int, wanted: Collection[Value]) -> None:
         self.listing = listing = Listing(circuit, lanes)
         self.wanted, self.gradients = wanted, []  # type: ignore[var-annotated]
         self._live = _live_wires(circuit, wanted)
+        self._weights = WeightGradients(listing, wanted)
         self._written: set[Value] = set()
         nodes = [
             node for node in circuit.nodes if self._live.intersection(outputs_of(node)) or self._has_live_state(node)
@@ -122,7 +139,9 @@ class BackwardPass:
                 self._add_to(node.source, listing.rows_of(node.output, True))
         for node in reversed(nodes):
             self._backward(node)
-        self._weight_gradients(circuit, nodes)
+        for node in nodes:  # These come last in a step, when the cells have computed their outputs again.
+            if isinstance(node, Product | Convolution):
+                self._weights.add(node)
         listing.finish(is_backward=True)
 
     def _has_live_state(self, node: Node) -> bool:
@@ -176,21 +195,26 @@ class BackwardPass:
                 pass
             case Product(route=Value()):
                 self._ready_to_add_to(node.source)
-                add(step, routed.routed_reply, listing.routed(node, True, rows_of(node.source, True)))
-            case Product(outputs, source, weight):
-                (wire,) = outputs
-                sides = rows_of(source, True), span(source), rows_of(wire, True), span(node)
-                transposed = listing.place("transposed", weight)
-                add(step, products.product, products.Product(*sides, transposed, NOTHING, self._is_adding_to(source)))
+                add(step, routed.routed_source_gradient, listing.routed(node, True, rows_of(node.source, True)))
+            case Product():
+                add(step, products.product, listing.product(node, True, self._is_adding_to(node.source)))
+            case Convolution(wire, source, weight, is_by_channel=True):
+                record = channels.Correlation(
+                    target=listing.channel_layer(node, source, True),
+                    source=listing.channel_layer(node, wire, True),
+                    taps=listing.taps(node, is_inverted=True),
+                    weight=listing.tensor(weight),
+                    bias=NOTHING,
+                    is_adding=self._is_adding_to(source),
+                )
+                add(step, channels.correlate, record)
             case Convolution():
                 self._ready_to_add_to(node.source)
-                add(
-                    step,
-                    convolution.convolution,
-                    listing.convolution(node, convolution.REPLY, listing.place("transposed", node.weight)),
-                )
+                add(step, convolution.convolution, listing.convolution(node, convolution.SOURCE_GRADIENT))
             case Cell():
                 self._cell(node)
+            case Filter():
+                self._filter(node)
             case Noise():
                 pass
             case Select():
@@ -201,60 +225,49 @@ class BackwardPass:
     def _cell(self, cell: Cell) -> None:
         listing, rows, picked = self.listing, {}, []
         for at, tap in enumerate(cell.drives):
-            if listing.is_aligned(cell, tap) and tap.wire not in self._written:
+            if is_aligned(listing.circuit, cell, tap) and tap.wire not in self._written:
                 rows["grad_drive", at] = listing.rows_of(tap.wire, True)
                 self._written.add(tap.wire)
             else:
                 picked.append((tap.wire, listing.pick(cell, at, is_gradient=True)))
                 rows["grad_drive", at] = picked[-1][1].reader
+        for at in listing.programs[cell].known_drives:
+            self._weights.fetch(cell.drives[at].wire)
+            rows["drive", at] = listing.rows_of(cell.drives[at].wire)
         listing.add_cell(cell, True, rows)
         for wire, record in picked:
             if wire in self._live:
                 self._ready_to_add_to(wire)
                 listing.add(listing.step, moves.add_back, record)
         for at, (first, last) in enumerate(zip(cell.state, cell.finals, strict=True)):
-            state, everyone = listing.state_rows(cell, at), everyone_in(cell)
-            if last is None:
-                listing.add(listing.opening, moves.restore, moves.Taping(state, everyone, NOTHING))
-            else:
-                listing.add(listing.opening, layout.gather, listing.exchange(state, everyone, ("grad", last), 0))
-            self._give(listing.closing, state, everyone, first)
+            self._carry(listing.state_rows(cell, at), everyone_in(cell), first, last)
 
-    def _weight_gradients(self, circuit: Circuit, nodes: list[Node]) -> None:
-        """They come last in a step, when the cells have computed their outputs again."""
-        listing, fetched = self.listing, set()
-        add, step, rows_of, span = listing.add, listing.step, listing.rows_of, listing.span
-        inputs, saved = [node.output for node in circuit.nodes if isinstance(node, Input)], saved_wires(circuit)
-        for node in nodes:
-            if not isinstance(node, Product | Convolution):
-                continue
-            source, weight, grad = node.source, node.weight, rows_of(outputs_of(node)[0], True)
-            if node.bias in self.wanted:
-                sums = listing.sums(node.bias, span(node).size)  # type: ignore[arg-type]
-                add(step, products.bias_gradient, products.BiasGradient(grad, span(node), sums))
-            if weight not in self.wanted:
-                continue
-            if source not in fetched and source in inputs:
-                _read(listing, source, -1)
-            elif source not in fetched and source in saved:
-                add(step, moves.restore, listing.taping(source))
-            fetched.add(source)
-            entries = weight.shape[0] * size_of(weight)
-            if isinstance(node, Convolution):
-                add(
-                    step,
-                    convolution.convolution,
-                    listing.convolution(node, convolution.WEIGHT_GRADIENT, sums=listing.sums(weight, entries)),
-                )
-            elif node.route is not None:
-                add(
-                    step,
-                    routed.routed_weight_gradient,
-                    listing.routed(node, True, rows_of(source), listing.total(weight, entries, 1)),
-                )
-            else:
-                sides = grad, span(node), rows_of(source), span(source)
-                add(step, products.weight_gradient, products.WeightGradient(*sides, listing.total(weight, entries, 1)))
+    def _carry(self, rows: int, everyone: Span, first: Value, last: Value | None) -> None:
+        """Start the gradient of a state from that of its `last` value, and end by giving it to the `first`."""
+        listing = self.listing
+        if last is None:
+            listing.add(listing.opening, moves.restore, moves.Taping(rows, everyone, NOTHING))
+        else:
+            listing.add(listing.opening, layout.gather, listing.exchange(rows, everyone, ("grad", last), 0))
+        self._give(listing.closing, rows, everyone, first)
+
+    def _filter(self, node: Filter) -> None:
+        listing, wire, size = self.listing, node.output, size_of(node.output)
+        readers = [each for each in listing.circuit.nodes for tap in taps_of(each) if tap.wire is node.source]
+        if readers == [node] and node.source not in self._written:  # The source's gradient then needs no copy.
+            state = listing.rows_of(node.source, True)
+        else:
+            state = listing.rows((node, "state"), size)
+        sums = listing.sums(node.decay, size), listing.sums(node.offset, size)
+        fields = listing.rows_of(wire, True), listing.span(node), state, listing.tensor(node.decay), *sums
+        for part in (listing.step, listing.closing):
+            record = filters.FilterGradient(*fields, *listing.slope_tapes(node), part is listing.closing)
+            listing.add(part, filters.retreat, record)
+        self._carry(state, everyone_in(wire), node.initial, node.final)
+        if state == listing.rows_of(node.source, True):
+            self._written.add(node.source)
+        else:
+            self._add_to(node.source, state)
 
 
 def _is_live(node: Node, live: Collection[Value], wanted: Collection[Value]) -> bool:
@@ -262,9 +275,12 @@ def _is_live(node: Node, live: Collection[Value], wanted: Collection[Value]) -> 
 
 
 def _live_wires(circuit: Circuit, wanted: Collection[Value]) -> set[Value]:
-    """Those whose gradient matters. So does that of a cell which must compute its output again for a weight's."""
+    """Find the wires whose gradient matters, and those that their cell must compute again for a weight's gradient."""
     live = {node.source for node in circuit.nodes if isinstance(node, Product | Convolution) and node.weight in wanted}
-    live &= {node.outputs[at] for node in circuit.nodes if isinstance(node, Cell) for at in node.program.recomputed}
+    repeatable = repeatable_cells(circuit)
+    for wire in reversed(repeatable):
+        live |= {tap.wire for tap in repeatable[wire].drives if wire in live}
+    live &= recomputed_wires(circuit)
     while more := {wire for node in circuit.nodes if _is_live(node, live, wanted) for wire in outputs_of(node)} - live:
         live |= more
     return live

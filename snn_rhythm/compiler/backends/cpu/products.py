@@ -1,23 +1,27 @@
-"""Products over the block of a weight matrix that joins the senders that are on to the receivers that are on.
+"""These products use only the block of a weight matrix that joins the senders and receivers that are on.
 
-Neurons are taken four at a time; past the end the last is computed again and dropped.
+Neurons are taken a block at a time. The last one fills up the last block, and so is computed more than once.
 """
 
+from operator import getitem, mul, setitem
 from typing import Any, NamedTuple
 
-from snn_rhythm.compiler.backends.cpu.records import Floats, Number, OwnFloats, Rows, Span, Sums, active, everyone
-from snn_rhythm.compiler.backends.cpu.simd import (
-    Pointer,
-    accumulate,
-    address_of,
-    dots,
-    fma,
-    inlined,
-    lane,
-    register_sums,
-    shifted,
-    splat,
+from snn_rhythm.compiler.backends.cpu.moves import Lookahead, look_ahead
+from snn_rhythm.compiler.backends.cpu.records import (
+    Floats,
+    Given,
+    Number,
+    OwnFloats,
+    Rows,
+    Span,
+    Sums,
+    active,
+    everyone,
 )
+from snn_rhythm.compiler.backends.cpu.simd.arithmetic import fma, splat
+from snn_rhythm.compiler.backends.cpu.simd.blocks import accumulate, counter, dots, each, lane, register_sums, zero_like
+from snn_rhythm.compiler.backends.cpu.simd.pointers import address_of, shifted
+from snn_rhythm.compiler.backends.cpu.simd.vectors import REGISTER, Pointer, inlined
 
 
 class Side(NamedTuple):
@@ -29,6 +33,15 @@ class Side(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
+class Weights(NamedTuple):
+    """The weight from sender j to receiver i is `matrix[i * receiver_stride + j * sender_stride]`."""
+
+    matrix: Any
+    receiver_stride: int
+    sender_stride: int
+    bias: Any
+
+
 @inlined
 def side_of(rows: Pointer, span: Span, frame: Pointer) -> Side:
     on = active(span, frame)
@@ -36,42 +49,47 @@ def side_of(rows: Pointer, span: Span, frame: Pointer) -> Side:
 
 
 @inlined
-def _start(out: Side, k: int, bias: Pointer, is_adding: bool) -> Any:
+def _multiply_block(out: Side, block: tuple[int, ...], into: Side, weights: Weights, is_adding: bool) -> None:
+    neurons, places = each(getitem, out.neurons, block), each(getitem, out.places, block)
+    rows = each(shifted, weights.matrix, each(mul, neurons, weights.receiver_stride))
     if is_adding:
-        return out.rows[out.places[k]]
-    return splat(out.rows, bias[out.neurons[k]] if address_of(bias) else 0)
+        sums = each(getitem, out.rows, places)
+    elif address_of(weights.bias):
+        sums = each(splat, out.rows, each(getitem, weights.bias, neurons))
+    else:
+        sums = each(zero_like, out.rows, block)
+    for k in range(into.count):
+        column = each(getitem, rows, into.neurons[k] * weights.sender_stride)
+        sums = each(fma, column, into.rows[into.places[k]], sums)
+    each(setitem, out.rows, places, sums)
+
+
+# It takes eight independent registers of sums to hide the latency of a multiply-add.
+_block = counter(lambda lanes: 4 if lanes > REGISTER else 8)
+_half_block = counter(lambda lanes: 2 if lanes > REGISTER else 4)
 
 
 @inlined
-def multiply(out: Side, into: Side, weight: Pointer, columns: int, bias: Pointer, is_adding: bool) -> None:
-    """The rows of `out` become `weight @ into + bias`, or else gain that product."""
-    last = out.count - 1
-    for r0 in range(0, out.count, 4):
-        r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
-        w0, w1 = shifted(weight, out.neurons[r0] * columns), shifted(weight, out.neurons[r1] * columns)
-        s0, s1 = _start(out, r0, bias, is_adding), _start(out, r1, bias, is_adding)
-        if r1 == last:
-            for k in range(into.count):
-                j, x = into.neurons[k], into.rows[into.places[k]]
-                s0, s1 = fma(w0[j], x, s0), fma(w1[j], x, s1)
+def multiply(out: Side, into: Side, weights: Weights, is_adding: bool) -> None:
+    """Set the rows of `out` to `matrix @ into + bias`, or else add the product to them."""
+    last, size = out.count - 1, len(_block(out.rows, 0, 0))
+    for first in range(0, out.count, size):
+        if out.count - first > size // 2:
+            _multiply_block(out, _block(out.rows, first, last), into, weights, is_adding)
         else:
-            w2, w3 = shifted(weight, out.neurons[r2] * columns), shifted(weight, out.neurons[r3] * columns)
-            s2, s3 = _start(out, r2, bias, is_adding), _start(out, r3, bias, is_adding)
-            for k in range(into.count):
-                j, x = into.neurons[k], into.rows[into.places[k]]
-                s0, s1, s2, s3 = fma(w0[j], x, s0), fma(w1[j], x, s1), fma(w2[j], x, s2), fma(w3[j], x, s3)
-            out.rows[out.places[r2]], out.rows[out.places[r3]] = s2, s3
-        out.rows[out.places[r0]], out.rows[out.places[r1]] = s0, s1
+            _multiply_block(out, _half_block(out.rows, first, last), into, weights, is_adding)
 
 
 class Product(NamedTuple):
-    """Going backward, the sides change places and the weights are transposed."""
+    """Going backward, the sides change places, and so do the strides."""
 
     target: Rows
     receivers: Span
     source: Rows
     senders: Span
     weight: Floats
+    receiver_stride: Given
+    sender_stride: Given
     bias: Floats
     is_adding: Number
 
@@ -79,7 +97,7 @@ class Product(NamedTuple):
 @inlined
 def product(op: Product, frame: Pointer) -> None:
     out, into = side_of(op.target, op.receivers, frame), side_of(op.source, op.senders, frame)
-    multiply(out, into, op.weight, op.senders.size, op.bias, op.is_adding != 0)
+    multiply(out, into, Weights(op.weight, op.receiver_stride, op.sender_stride, op.bias), op.is_adding != 0)
 
 
 class WeightGradient(NamedTuple):
@@ -88,15 +106,20 @@ class WeightGradient(NamedTuple):
     source: Rows
     senders: Span
     total: OwnFloats
-    """[out, in]."""
+    """This is [out, in]."""
+    lookahead: Lookahead
 
 
 @inlined
 def weight_gradient(op: WeightGradient, frame: Pointer) -> None:
-    """Adds the sum over samples of each receiver's gradient times each sender's value."""
+    """Adds the sum over samples of each receiver's gradient times each sender's value.
+
+    This is for a few senders. With more, `outer_products` is quicker.
+    """
     out, into = side_of(op.grad, op.receivers, frame), side_of(op.source, op.senders, frame)
     last_row, last_column = out.count - 1, into.count - 1
     for r0 in range(0, out.count, 4):
+        look_ahead(op.lookahead, active(op.receivers, frame), r0, 4)
         g0, g1 = op.grad[r0], op.grad[min(r0 + 1, last_row)]
         g2, g3 = op.grad[min(r0 + 2, last_row)], op.grad[min(r0 + 3, last_row)]
         for c0 in range(0, into.count, 4):
@@ -128,7 +151,7 @@ class BiasGradient(NamedTuple):
     grad: Rows
     receivers: Span
     sums: Sums
-    """A row per neuron."""
+    """There is one for each neuron."""
 
 
 @inlined

@@ -1,17 +1,19 @@
-"""The arguments of an operation: a named tuple in the kernel, and a row of int64 words outside it.
+"""A *record* holds the arguments of an operation.
 
-A field's annotation says what its word means. The *frame* is a worker's table of all that changes between calls.
+It is a named tuple in the kernel, and a row of int64 words outside it. A field's annotation says what its word
+means. The *frame* is a worker's table of all that changes between calls.
 """
 
 import functools
 from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
-from snn_rhythm.compiler.backends.cpu import simd
-from snn_rhythm.compiler.backends.cpu.simd import inlined, shifted
+from snn_rhythm.compiler.backends.cpu.simd import pointers
+from snn_rhythm.compiler.backends.cpu.simd.pointers import shifted
+from snn_rhythm.compiler.backends.cpu.simd.vectors import inlined
 
 T, TILE, STEPS, BATCH, OFFSET, SCRATCH, EVERYONE, NOTHING = range(8)
-"""The head of a frame. `T` counts from the call's first step, which is `OFFSET` steps into the window."""
+"""These begin a frame. `T` counts from the call's first step, which is `OFFSET` steps into the window."""
 HEAD = 8
 
 
@@ -36,30 +38,31 @@ Bytes = Annotated[Any, "uint8", _in_frame]
 Tape = Annotated[Any, "vector", _in_frame]
 # The word counts floats from the start of the worker's scratch.
 Rows = Annotated[Any, "vector", _in_scratch]
-Sums = Annotated[Any, "register", _in_scratch]
+Sums = Annotated[Any, "part", _in_scratch]
+Registers = Annotated[Any, "register", _in_scratch]
 OwnFloats = Annotated[Any, "float32", _in_scratch]
 OwnIndices = Annotated[Any, "int32", _in_scratch]
 
 
 class Span(NamedTuple):
-    """The neurons of a layer that have a row at each step: a `Schedule`, or everyone if there are no `starts`."""
+    """Lists the neurons that have a row at each step, as a `Schedule` does. Without `starts`, all have one."""
 
     starts: Indices
     neurons: Indices
     size: Number
     is_late: Number
-    """It follows the schedule a step behind, with everyone at the call's first step."""
+    """If set, it follows the schedule a step behind, with everyone at the call's first step."""
 
 
 class Active(NamedTuple):
-    """A span at one step."""
+    """This is a span at one step."""
 
     count: int  # type: ignore[assignment]
     neurons: Any
     pair: int
-    """The number of its first pair in the window."""
+    """This is the number of its first pair in the window."""
     taped: int
-    """The same among all tiles' pairs in this call."""
+    """This is the number of that pair among those of all tiles in this call, and so its place on a tape."""
 
 
 def _fields(cls: Any) -> list[Any]:
@@ -69,7 +72,7 @@ def _fields(cls: Any) -> list[Any]:
 @functools.cache
 def reader(cls: Any, lanes: int) -> Any:
     """In a kernel, `reader(cls, lanes)(record, frame)` is the record as a `cls`."""
-    return simd.reader(_fields, cls, lanes)
+    return pointers.reader(_fields, cls, lanes)
 
 
 def words(record: Any) -> Iterator[Any]:
@@ -79,13 +82,13 @@ def words(record: Any) -> Iterator[Any]:
 
 @inlined
 def everyone(frame: Any) -> Any:
-    """0, 1, 2 and so on."""
-    return simd.indices_at(frame[EVERYONE])
+    """Return the indices 0, 1, 2 and so on."""
+    return pointers.indices_at(frame[EVERYONE])
 
 
 @inlined
 def _first_pair(span: Span, step: int) -> int:
-    return span.starts[step] + 0 if simd.address_of(span.starts) else step * span.size
+    return span.starts[step] + 0 if pointers.address_of(span.starts) else step * span.size
 
 
 @inlined
@@ -96,5 +99,5 @@ def active(span: Span, frame: Any) -> Active:
     if step < opening:
         return Active(span.size, everyone(frame), 0, earlier_tiles)
     pair = _first_pair(span, step)
-    neurons = shifted(span.neurons, pair) if simd.address_of(span.starts) else everyone(frame)
+    neurons = shifted(span.neurons, pair) if pointers.address_of(span.starts) else everyone(frame)
     return Active(_first_pair(span, step + 1) - pair, neurons, pair, earlier_tiles + late * span.size + pair - first)

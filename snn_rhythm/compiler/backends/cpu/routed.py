@@ -1,10 +1,12 @@
-"""The operations of `products` for `routed_linear`. Branch b's rows lie `b * spacing` after those of branch 0."""
+"""These are the products of `routed_linear`. Branch b's rows lie `b * spacing` after those of branch 0."""
 
 from typing import NamedTuple
 
 from snn_rhythm.compiler.backends.cpu.products import add_block, side_of
 from snn_rhythm.compiler.backends.cpu.records import Bytes, Floats, Number, OwnFloats, Rows, Span, active
-from snn_rhythm.compiler.backends.cpu.simd import Pointer, dots, fma, inlined, register_sums
+from snn_rhythm.compiler.backends.cpu.simd.arithmetic import fma
+from snn_rhythm.compiler.backends.cpu.simd.blocks import dots, register_sums
+from snn_rhythm.compiler.backends.cpu.simd.vectors import Pointer, inlined
 
 # So many receivers share each load of a sender; their branches' rows stay in the first-level cache.
 _BLOCK = 8
@@ -20,7 +22,7 @@ class Routed(NamedTuple):
     branches: Number
     spacing: Number
     total: OwnFloats
-    """The weights' gradient."""
+    """This adds up the weights' gradient."""
 
 
 @inlined
@@ -41,7 +43,7 @@ def routed_product(op: Routed, frame: Pointer) -> None:
 
 
 @inlined
-def routed_reply(op: Routed, frame: Pointer) -> None:
+def routed_source_gradient(op: Routed, frame: Pointer) -> None:
     """The senders' rows gain the gradient that comes back from the branches."""
     out, into = active(op.receivers, frame), active(op.senders, frame)
     for block in range(0, out.count, _BLOCK):

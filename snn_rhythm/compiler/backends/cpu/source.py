@@ -8,8 +8,9 @@ from textwrap import indent
 from typing import Any
 
 from snn_rhythm.compiler.backends import kernel_cache
-from snn_rhythm.compiler.backends.cpu import simd
 from snn_rhythm.compiler.backends.cpu.moves import TAPE_ROWS_AHEAD
+from snn_rhythm.compiler.backends.cpu.simd import vectors
+from snn_rhythm.compiler.ir.arithmetic import Expr
 from snn_rhythm.compiler.ir.program import Program
 from snn_rhythm.compiler.ir.schedule import Flag
 
@@ -19,10 +20,9 @@ _OPERATIONS = {
     "where": "where({}, {}, {})",
 }
 _PACKAGE = __package__
-_HELPERS = tuple(
-    Path(__file__).with_name(f"{name}.py")
-    for name in ("simd", "records", "layout", "moves", "products", "routed", "convolution", "driver")
-)
+_HOST_ONLY = ("backend", "listing", "passes", "recomputation", "source", "threads", "weight_gradients")
+_HELPERS = tuple(sorted(path for path in Path(__file__).parent.rglob("*.py") if path.stem not in _HOST_ONLY))
+"""A change to any of these files, which kernels are compiled from, makes new kernels."""
 
 _FIXED = """\
 from {module} import {name}, {record}
@@ -40,7 +40,9 @@ _CELL = '''\
 from typing import NamedTuple
 
 from {package}.records import T, Bytes, Floats, Number, Rows, Span, Sums, Tape, active, reader
-from {package}.simd import accumulate, address_of, prefetch, stream, {operations}
+from {package}.simd.arithmetic import {operations}
+from {package}.simd.blocks import accumulate
+from {package}.simd.pointers import address_of, prefetch, stream
 
 
 class Cell(NamedTuple):
@@ -67,13 +69,15 @@ def entry(record, frame):
 def _compiled(source: str) -> Any:
     # Naming the compiler and the processor gives each variant a file of its own.
     return kernel_cache.compiled(
-        f"# {simd.COMPILER}\n{source}", _HELPERS, lambda module, is_cached: simd.entry_point(module.entry, is_cached)
+        f"# {vectors.COMPILER}\n{source}",
+        _HELPERS,
+        lambda module, is_cached: vectors.entry_point(module.entry, is_cached),
     )
 
 
 @functools.cache
 def operation(function: Any, lanes: int) -> int:
-    """The address of `function(record, frame)`, compiled for tiles of `lanes` samples."""
+    """Return the address of `function(record, frame)`, compiled for tiles of `lanes` samples."""
     record = next(iter(inspect.get_annotations(function.py_func).values()))
     names = {"module": function.__module__, "name": function.__name__, "record": record.__name__}
     return _compiled(_FIXED.format(**names, package=_PACKAGE, lanes=lanes)).address
@@ -85,7 +89,7 @@ def driver() -> Any:
 
 
 def cell_fields(program: Program, params: int, is_backward: bool) -> list[tuple[str, int, str]]:
-    """The kind, index and annotation of each field of a cell's record, after the four that all have."""
+    """List the kind, index and annotation of each field of a cell's record, after the four that all have."""
     counts = {"drive": len(program.grad_drives), "state": len(program.new_state), "output": len(program.outputs)}
     rows = [(kind, index) for kind, count in counts.items() for index in range(count)]
     fields = [(f"grad_{kind}" if is_backward else kind, index, "Rows") for kind, index in rows]
@@ -94,13 +98,14 @@ def cell_fields(program: Program, params: int, is_backward: bool) -> list[tuple[
     ]
     fields += [("setting", index, "Floats") for index in range(len(program.settings))]
     if is_backward:
+        fields += [("drive", index, "Rows") for index in program.known_drives]
         fields += [("output", index, "Rows") for index in program.recomputed]
         fields += [("grad_param", index, "Sums") for index in program.learned]
     return fields
 
 
 def cell_source(program: Program, params: int, lanes: int, is_backward: bool) -> str:
-    """State has a row per neuron `n`; drives and outputs have one per visit `k`."""
+    """Write one pass of a cell. State has a row per neuron `n`, and drives and outputs have one per visit `k`."""
     taped = len(program.taped)
     loads: dict[str, Callable[[int], str]] = {
         "literal": str,
@@ -116,14 +121,14 @@ def cell_source(program: Program, params: int, lanes: int, is_backward: bool) ->
         loads["tape"] = f"cell.tape[pair * {taped} + {{}}]".format
         stores = [
             *_stores("cell.grad_drive{}[k] = {{}}", enumerate(program.grad_drives)),
-            *_stores("cell.grad_state{}[n] = {{}}", enumerate(program.grad_state)),
+            *_stores("cell.grad_state{}[n] = {{}}", _changed("grad_state", program.grad_state)),
             *_stores("accumulate(cell.grad_param{}, n, {{}})", zip(program.learned, program.grad_params, strict=True)),
             *_stores("cell.output{}[k] = {{}}", ((index, program.outputs[index]) for index in program.recomputed)),
         ]
         body = [f"prefetch(cell.tape, pair * {taped} + {index - TAPE_ROWS_AHEAD})" for index in range(taped)]
     else:
         stores = [
-            *_stores("cell.state{}[n] = {{}}", enumerate(program.new_state)),
+            *_stores("cell.state{}[n] = {{}}", _changed("state", program.new_state)),
             *_stores("cell.output{}[k] = {{}}", enumerate(program.outputs)),
             *_stores(
                 f"if address_of(cell.tape): stream(cell.tape, pair * {taped} + {{}}, {{{{}}}})",
@@ -155,8 +160,12 @@ def _flag(bit: int) -> str:
     return f"(cell.flags[on.pair + k] >> {bit}) & 1{is_after_start}  # {Flag(bit).name}"
 
 
-def _stores(template: str, nodes: Iterable[tuple[int, Any]]) -> list[tuple[str, Any]]:
-    return [(template.format(index), node) for index, node in nodes]
+def _changed(kind: str, exprs: list[Expr]) -> list[tuple[int, Expr]]:
+    return [(index, expr) for index, expr in enumerate(exprs) if expr.kind != kind or expr.position != index]
+
+
+def _stores(template: str, exprs: Iterable[tuple[int, Expr]]) -> list[tuple[str, Expr]]:
+    return [(template.format(index), expr) for index, expr in exprs]
 
 
 def _block(depth: int, lines: Iterable[str]) -> str:

@@ -23,7 +23,7 @@ _openmp_parallel = getattr(ctypes.CDLL(private.CORE_LIBRARY), "GOMP_parallel", N
 
 
 def workers_for(tiles: int, work: float) -> int:
-    """How many threads should share `tiles` that compute `work` values in all."""
+    """Tell how many threads should share `tiles` that compute `work` values in all."""
     return 1 if tiles == 1 else max(1, min(torch.get_num_threads(), tiles, int(work // _WORK_PER_THREAD)))
 
 
@@ -53,7 +53,7 @@ def _pool() -> ThreadPoolExecutor:
 
 
 def _forget_threads() -> None:
-    """A forked child inherits none, and OpenMP would wait for them for ever."""
+    """A forked child inherits no threads, and OpenMP would wait for them for ever."""
     global _openmp_parallel
     _openmp_parallel = None
     _pool.cache_clear()

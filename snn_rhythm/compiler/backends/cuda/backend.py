@@ -19,6 +19,7 @@ from snn_rhythm.compiler.ir.circuit import (
     Circuit,
     Convolution,
     Delay,
+    Filter,
     Input,
     Node,
     Noise,
@@ -32,7 +33,7 @@ from snn_rhythm.compiler.ir.graph import Env, Value
 from snn_rhythm.compiler.ir.program import IDENTITY
 from snn_rhythm.compiler.ir.schedule import Window
 
-HAS_DELAYS = False
+HAS_DELAYS = HAS_FILTERS = False
 NEEDS_EXACT_WINDOWS = True
 
 _CUBLAS_COST, _MOVE_COST = 0.15, 10
@@ -147,7 +148,7 @@ class _Run:
                 self.packed[node.outputs[0]] = self._picked(node.drives[0], own)
             case Cell():
                 self._scan(node, own)
-            case Select() | Delay() | Convolution():
+            case Select() | Delay() | Filter() | Convolution():
                 raise TypeError(f"the CUDA back end has no kernel for a {type(node).__name__}")
             case _:
                 assert_never(node)
