@@ -1,4 +1,4 @@
-"""snnTorch's neurons. Classes are registered by name, so that those missing from an older release cost nothing."""
+"""snnTorch's neurons. Those that the installed release lacks are passed over."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -121,32 +121,34 @@ class _DeltaAdapter(SnnTorchAdapter):
 
 
 _ADAPTERS = {
-    "alpha.Alpha": SnnTorchAdapter("syn_exc", "syn_inh", "mem"),
-    "deltaleaky.DeltaLeaky": _DeltaAdapter("mem", "mem_prev"),
-    "lapicque.Lapicque": SnnTorchAdapter("mem"),
-    "leaky.Leaky": SnnTorchAdapter("mem"),
-    "rleaky.RLeaky": SnnTorchAdapter("spk", "mem"),
-    "rsynaptic.RSynaptic": SnnTorchAdapter("spk", "syn", "mem"),
-    "sconv2dlstm.SConv2dLSTM": _ConvLstmAdapter("syn", "mem"),
-    "slstm.SLSTM": _LstmAdapter("syn", "mem"),
-    "synaptic.Synaptic": SnnTorchAdapter("syn", "mem"),
+    "Alpha": SnnTorchAdapter("syn_exc", "syn_inh", "mem"),
+    "DeltaLeaky": _DeltaAdapter("mem", "mem_prev"),
+    "Lapicque": SnnTorchAdapter("mem"),
+    "Leaky": SnnTorchAdapter("mem"),
+    "RLeaky": SnnTorchAdapter("spk", "mem"),
+    "RSynaptic": SnnTorchAdapter("spk", "syn", "mem"),
+    "SConv2dLSTM": _ConvLstmAdapter("syn", "mem"),
+    "SLSTM": _LstmAdapter("syn", "mem"),
+    "Synaptic": SnnTorchAdapter("syn", "mem"),
 }
 _WHOLE_SEQUENCE = {
-    "associative.AssociativeLeaky": "snn.Leaky",
-    "leakyparallel.LeakyParallel": "nn.Linear followed by snn.Leaky",
-    "linearleaky.LinearLeaky": "nn.Linear followed by snn.Leaky",
-    "stateleaky.StateLeaky": "snn.Leaky",
+    "AssociativeLeaky": "snn.Leaky",
+    "LeakyParallel": "nn.Linear followed by snn.Leaky",
+    "LinearLeaky": "nn.Linear followed by snn.Leaky",
+    "StateLeaky": "snn.Leaky",
 }
 
 for _name, _adapter in _ADAPTERS.items():
-    register_adapter(f"snntorch._neurons.{_name}", _adapter)
+    if hasattr(snntorch, _name):
+        register_adapter(getattr(snntorch, _name), _adapter)
 for _name, _alternative in _WHOLE_SEQUENCE.items():
-    refuse(
-        f"snntorch._neurons.{_name}",
-        f"it computes a whole sequence at once. Use {_alternative}, which snn_rhythm.Sequential runs fused.",
-    )
+    if hasattr(snntorch, _name):
+        refuse(
+            getattr(snntorch, _name),
+            f"it computes a whole sequence at once. Use {_alternative}, which snn_rhythm.Sequential runs fused.",
+        )
 # Direct subclasses bring their own variables: `register` extends this entry with them.
-register_adapter("snntorch._neurons.neurons.SpikingNeuron", SnnTorchAdapter())
+register_adapter(snntorch.SpikingNeuron, SnnTorchAdapter())
 
 
 def _also_resetting_ours(find_classes: Callable[..., None]) -> Callable[..., None]:

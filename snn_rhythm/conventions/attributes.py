@@ -16,7 +16,7 @@ from snn_rhythm.conventions import copies, late_reset
 from snn_rhythm.conventions.arguments import packed, rebuilt, signatures, takes_packed_state, unpacked, with_state
 from snn_rhythm.conventions.functions import without_step
 from snn_rhythm.conventions.gated_step import clocked_step, recorded_step
-from snn_rhythm.conventions.undeclared import refusing_undeclared_state
+from snn_rhythm.conventions.undeclared import call_in_python, is_for_python_alone, refusing_undeclared_state
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase
 from snn_rhythm.support import private
@@ -68,6 +68,8 @@ class AttributeGate(Gated):
 
     def forward(self, input_: Tensor, *args: Any, t: int | Tensor | None = None, **kwargs: Any) -> Any:
         """Makes one step, with the bare neuron's arguments and results. `t` overrides the clock."""
+        if is_for_python_alone(self):
+            return call_in_python(AttributeGate.forward, self, input_, *args, t=t, **kwargs)
         adapter, form = self.adapter, None
 
         def bare(phase: Phase, step: Any) -> Any:

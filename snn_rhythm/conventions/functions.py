@@ -7,12 +7,15 @@ from torch import Tensor, nn
 from snn_rhythm import clock
 from snn_rhythm.adapter import Gated, State, Stepper
 from snn_rhythm.conventions.gated_step import clocked, clocked_step, recorded_step
+from snn_rhythm.conventions.undeclared import call_in_python, is_for_python_alone
 from snn_rhythm.phase import Phase
 from snn_rhythm.support import private
 
 
 def step_with_gate(neuron: Gated, x: Tensor, state: State) -> tuple[Tensor, State]:
     """Makes the adapter's `step` behind the gate, at the step that `state` knows. The new state knows the next."""
+    if is_for_python_alone(neuron):
+        return call_in_python(step_with_gate, neuron, x, state)
 
     def bare(phase: Phase, _: Any) -> Any:
         return state, *neuron.adapter.step(neuron, x, state, phase)

@@ -54,6 +54,7 @@ def late_uses(neuron: Gated, state: State, spikes: Collection[str], trial: Trial
             devices = [value.device for value in values.values() if value.is_cuda][:1]
             with torch.no_grad(), torch.random.fork_rng(devices), private.always_in(flow):
                 output, new = trial(values)
+        flow.kept(neuron, new)
         free = [value for name, value in new.items() if neuron.adapter.role(neuron, name) is Role.FREE]
         neuron.phases.notes[key] = flow.sorted_uses([output, *new.values()], free, neuron.bare_class.__name__)
     return neuron.phases.notes[key]
@@ -79,6 +80,8 @@ def paying(
     ]
     with private.always_in(swap := _Swap(pairs, uses.own)):
         results = run(state)
+    if kept := swap.kept(neuron, results[2]):
+        results = private.tree_map(lambda leaf: kept.get(id(leaf), leaf), results)
     if swap.used != uses.every:
         raise UnsupportedNeuronError(
             f"{neuron.bare_class.__name__} does not use its last spike in the same way at every step, so the gate "
@@ -172,10 +175,22 @@ class _Swap(TorchFunctionMode):
             if isinstance(result, Tensor) and id(result) not in self._pairs:
                 self._pairs[id(result)] = result, self._with_counterparts(func, args, kwargs)
             return result, None
+        use = self._count(name)
+        result = self._with_counterparts(func, args, kwargs) if use in self._own else func(*args, **kwargs)
+        # Dropout may return the spike itself, and this use must not be taken for the others.
+        is_unchanged = not _is_in_place(name) and id(result) in self._pairs
+        return result.clone() if is_unchanged else result, use
+
+    def kept(self, neuron: Gated, new: State) -> dict[int, Tensor]:
+        """Returns, by their ids, the replacements for held variables that only keep the last spike, as a delay does."""
+        pairs = [self._pairs.get(id(new[name])) for name in new if neuron.adapter.role(neuron, name) is Role.HELD]
+        return {id(emitted): owed for emitted, owed in filter(None, pairs) if self._count("kept")}
+
+    def _count(self, name: str) -> Use:
         use = name, self._counts[name]
         self._counts[name] += 1
         self.used.add(use)
-        return self._with_counterparts(func, args, kwargs) if use in self._own else func(*args, **kwargs), use
+        return use
 
     def _with_counterparts(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = private.tree_map(lambda leaf: self._pairs.get(id(leaf), (None, leaf))[1], (args, kwargs))

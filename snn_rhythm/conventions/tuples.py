@@ -10,7 +10,7 @@ from snn_rhythm import clock
 from snn_rhythm.adapter import Adapter, Gated, Role, State, Stepper, bare_class_of
 from snn_rhythm.conventions.gated_step import clocked_step, recorded_step
 from snn_rhythm.conventions.late_reset import late_uses
-from snn_rhythm.conventions.undeclared import refusing_undeclared_state
+from snn_rhythm.conventions.undeclared import call_in_python, is_for_python_alone, refusing_undeclared_state
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase
 from snn_rhythm.support import private
@@ -27,6 +27,8 @@ class TupleGate(Gated):
 
     def advance(self, x: Tensor, state: Any, t: int | Tensor | None) -> tuple[Tensor, Any]:
         """Takes [B, ...] and a state, or None, and returns [B, ...] and the next state."""
+        if is_for_python_alone(self):
+            return call_in_python(self.advance, x, state, t)
         if x.is_sparse:  # torch.where has no sparse form.
             output, state = self.advance(x.to_dense(), state, t)
             return output.to_sparse(), state

@@ -1,14 +1,27 @@
 """Catches state that a neuron changes without its adapter knowing, and that the gate would therefore not hold."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
-from snn_rhythm.adapter import bare_class_of
+from snn_rhythm.adapter import Gated, bare_class_of
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.rhythms.rhythm import Rhythm
+from snn_rhythm.support import private
 from snn_rhythm.support.snapshot import Snapshot
+
+
+def is_for_python_alone(neuron: Gated) -> bool:
+    """Returns whether `torch.compile` is reading a step that must be watched, which it could not follow."""
+    return private.is_tracing_python() and not neuron.adapter.is_vetted(neuron)
+
+
+@private.hidden_from_compiler
+def call_in_python(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` outside of `torch.compile`."""
+    return function(*args, **kwargs)
 
 
 @contextmanager

@@ -9,12 +9,7 @@ from snn_rhythm.support import private
 
 def find_output_variable(neuron: Gated, x: Tensor, output: Tensor, new: State) -> None:
     """Notes the answer for `Adapter.output_variable`, once, given the input and the results of a bare step."""
-    if "output" not in neuron.phases.notes:
-        (_find_outside_the_compiler if private.is_tracing_python() else _find)(neuron, x, output, new)
-
-
-def _find(neuron: Gated, x: Tensor, output: Tensor, new: State) -> None:
-    if not private.is_transforming() and private.is_ordinary(output):
+    if "output" not in neuron.phases.notes and not private.is_transforming() and private.is_ordinary(output):
         with private.ignoring_torch_functions():  # It is no part of the call that a mode may be following.
             neuron.phases.notes["output"] = _copied_variable(neuron, x, output, new)
 
@@ -31,9 +26,6 @@ def _copied_variable(neuron: Gated, x: Tensor, output: Tensor, new: State) -> st
             is_voltage = output.is_floating_point() and output.all() and output.frac().any()
             names = _equal_to(output, stepped, names) if is_voltage else []
     return names[0] if names else None
-
-
-_find_outside_the_compiler = private.hidden_from_compiler(_find)
 
 
 def _equal_to(output: Tensor, state: State, names: list[str]) -> list[str]:

@@ -91,3 +91,6 @@ def leaving_no_trace(model: nn.Module, *devices: torch.device, keep_rhythms: boo
             yield
     finally:
         snapshot.restore()
+        for part in lazy:
+            if hasattr(part, "reset_running_stats") and not any(map(nn.parameter.is_lazy, part.buffers())):
+                part.reset_running_stats()  # type: ignore[operator]

@@ -22,7 +22,7 @@ from snn_rhythm.support import private
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
 _MOST_BYTES_COPIED = 1 << 30
-_RECORDS_OF_PYTHON = ("builtins", "types", "collections", "argparse")
+_RECORDS_OF_PYTHON = ("builtins", "types", "collections", "argparse", "queue")
 _SIGNS_OF_SHARING = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 _NO_RECORDS = (type, types.ModuleType, Dataset, DataLoader, np.memmap)
 _ABSENT = object()
@@ -37,7 +37,7 @@ class _Part(NamedTuple):
 class Snapshot:
     """The attributes of some modules, and the containers, arrays, tensors and objects that those lead to.
 
-    It never follows a global, and leaves alone any object that holds a lock or a thread, since others may be using it.
+    It never follows a global. While other threads run, it leaves alone any object that holds a lock or a thread.
 
     Args:
         modules: The modules with their names. Their children count only if they are listed too.
@@ -172,7 +172,8 @@ class Snapshot:
         if _is_ours(cls) or (package in sys.stdlib_module_names and package not in _RECORDS_OF_PYTHON):
             return ()
         table = vars(value) if cls.__dictoffset__ else {}
-        if any(isinstance(item, _SIGNS_OF_SHARING) for item in list(table.values())):
+        is_alone = self._is_thorough and threading.active_count() == 1
+        if not is_alone and any(isinstance(item, _SIGNS_OF_SHARING) for item in list(table.values())):
             return ()
         slotted = [base for base in cls.__mro__ if "__slots__" in vars(base)]
         slots = [

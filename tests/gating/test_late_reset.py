@@ -19,6 +19,7 @@ DYNAMICS = {
     "by subtraction": lambda x, u, a, own, out: (0.9 * u + x - own.detach(), 0.5 * a),
     "by selection": lambda x, u, a, own, out: (torch.where(own > 0, -0.2, 0.9 * u) + x, 0.5 * a),
     "recurrent": lambda x, u, a, own, out: (0.9 * u + x + nn.functional.linear(out, W) - own, 0.5 * a),
+    "with dropout": lambda x, u, a, own, out: (0.9 * u + x + nn.functional.dropout(out, 0.0) @ W - own, 0.5 * a),
     "only recurrent": lambda x, u, a, own, out: (0.5 * u + x + nn.functional.linear(out, W), 0.5 * a),
     "adaptive": lambda x, u, a, own, out: (0.9 * u + x - (1 + (a := 0.8 * a + 0.2 * out)) * own, a),
 }
@@ -139,6 +140,23 @@ def test_conformance_catches_a_lost_reset(monkeypatch):
     monkeypatch.setattr(AttributeAdapter, "owed_names", lambda self, neuron: {})
     with pytest.raises(AssertionError, match="not paid on waking"):
         check_conformance(Late, (N,))
+
+
+def test_a_held_variable_that_only_keeps_the_last_spike_gets_the_owed_one():
+    @sr.register(state={"z": "spike", "u": "held", "before": "held"})
+    class LaterStill(nn.Module):
+        def forward(self, x, z, u, before):
+            u = 0.9 * u * (1 - before) + x
+            return fire(u - 1), u, z.clone()
+
+    check_conformance(LaterStill, (N,), fused=True)
+
+
+def test_torch_compile_leaves_the_step_to_python():
+    neuron = sr.gate(neuron_of("recurrent"), rhythm())
+    torch.compiler.reset()
+    spikes = torch.compile(lambda x: loop(neuron, x)[0], backend="eager")(X[:8])
+    assert torch.equal(spikes, by_the_equations("recurrent", X[:8]))
 
 
 def test_one_value_that_both_resets_and_feeds_back_is_refused():

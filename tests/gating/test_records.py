@@ -92,6 +92,13 @@ def test_the_example_call_reaches_no_monitor_closure_or_class():
     assert len(monitor.records) == len(seen) == len(X)
 
 
+def test_a_lazy_batch_norm_keeps_no_statistics_of_the_example():
+    net = Net()
+    net.fc = nn.Sequential(net.fc, nn.LazyBatchNorm1d())
+    sr.gate_model(net, X, duty=0.5)
+    assert (net.fc[1].num_batches_tracked, net.fc[1].running_mean.tolist()) == (0, [0] * 8)
+
+
 def test_views_of_a_restored_tensor_are_restored_too():
     net = Net()
     net.register_buffer("counts", torch.zeros(4))
@@ -102,14 +109,16 @@ def test_views_of_a_restored_tensor_are_restored_too():
     assert view.tolist() == [5, 0]
 
 
-def test_what_is_shared_with_other_threads_is_not_rolled_back():
+@pytest.mark.parametrize(("threads", "left"), [(1, "first"), (2, "second")])
+def test_a_queue_is_a_record_unless_other_threads_may_be_using_it(monkeypatch, threads, left):
+    monkeypatch.setattr("threading.active_count", lambda: threads)
     net = Net()
     net.work = queue.Queue()
     net.work.put("first")
     with leaving_no_trace(net):
         net.work.get()
         net.work.put("second")
-    assert net.work.get() == "second"
+    assert net.work.get() == left
 
 
 class Keeping(nn.Module):
