@@ -1,5 +1,6 @@
 """Loading a run's network, and scoring networks on a split."""
 
+import copy
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -52,7 +53,7 @@ def reopen(folder: RunFolder, data: Any, code: Any) -> tuple[Config, Supplied]:
 
 def open_model(folder: RunFolder, code: Any = None) -> tuple[Task, nn.Module]:
     """A run's task, without its data, and its best network."""
-    task = _task(*reopen(folder, None, code), folder)
+    task = new_task(*reopen(folder, None, code), folder.read_facts())
     task.labels, weights = folder.read_labels(), folder.best_weights()
     with torch.random.fork_rng([]):
         model = task.build_model()
@@ -64,17 +65,19 @@ def open_run(run: Path, data: Any, code: Any = None) -> tuple[Task, dict[str, Sp
     """A run's task and data. Other data with the same classes is allowed, and pointed out."""
     folder = RunFolder(run)
     config, supplied = reopen(folder, data, code)
-    task, splits = open_task(config, supplied=supplied, run=folder)
+    task, splits = open_task(config, supplied=supplied, facts=folder.read_facts())
+    if problem := folder.other_classes(task):
+        raise RecipeError(problem)
     if problem := folder.other_inputs(task, fingerprints(splits)):
         print(f"warning: {problem}", file=sys.stderr)
     return task, splits
 
 
 def open_task(
-    config: Config, download: bool = False, supplied: Supplied | None = None, run: RunFolder | None = None
+    config: Config, download: bool = False, supplied: Supplied | None = None, facts: dict[str, Any] | None = None
 ) -> tuple[Task, dict[str, Split]]:
-    """A task and its data, read as the `run` read it, if there is one. Fills in `config.model.outputs`."""
-    task = _task(config, supplied or Supplied(), run)
+    """A task and its data, read as a run with these `facts` read it. Fills in `config.model.outputs`."""
+    task = new_task(config, supplied or Supplied(), facts or {})
     if task.layout and config.data_dir is None and task.supplied.datasets is None:
         raise RecipeError(f"{config.task} needs --data DIR. {task.layout}")
     folder = config.data_dir or Path()
@@ -90,17 +93,16 @@ def open_task(
             raise RecipeError(f"the {name} split of {folder} is empty. {task.layout}")
     if len(task.labels) == 1:
         raise RecipeError(f"{folder} has only the class {task.labels[0]!r}, and at least two are needed. {task.layout}")
-    if run and run.labels_file.exists() and run.read_labels() != task.labels:
-        raise RecipeError(f"the data's classes differ from those in {run.labels_file}")
     if config.model.outputs != (len(task.labels) or None):
         config.refuse("model.outputs", "the number of classes comes from the data")
     config.model.outputs = len(task.labels) or None
     return task, splits
 
 
-def _task(config: Config, supplied: Supplied, run: RunFolder | None) -> Task:
+def new_task(config: Config, supplied: Supplied, facts: dict[str, Any]) -> Task:
+    """A task that has not yet loaded its data."""
     task = task_class(config.task)(config)
-    task.supplied, task.facts = supplied, run.read_record().get("facts", {}) if run else {}
+    task.supplied, task.facts = supplied, copy.deepcopy(facts)
     return task
 
 

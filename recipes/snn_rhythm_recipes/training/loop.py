@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
+from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
@@ -41,13 +43,27 @@ def build_fabric(config: Config) -> Fabric:
     scaler = torch.amp.GradScaler(device.type) if config.precision == "16-mixed" else None
     # Every rank builds the same buffers from the seed. A user's module may leave parameters unused.
     sharing: dict[str, Any] = {"broadcast_buffers": False, "find_unused_parameters": config.model.family == "module"}
+    plugins: list[Any] = [LightningEnvironment()] if _starts_own_ranks(config) else []
+    if config.precision != "32-true":
+        plugins.append(MixedPrecision(config.precision, device.type, scaler))
     return Fabric(
         accelerator=device.type,
         devices=config.devices,
         num_nodes=config.nodes,
         strategy=DDPStrategy(**sharing) if ranks > 1 else "auto",
-        plugins=None if config.precision == "32-true" else MixedPrecision(config.precision, device.type, scaler),
+        plugins=plugins,
     )
+
+
+def _starts_own_ranks(config: Config) -> bool:
+    """Whether the tasks of a SLURM job around this process are none of its ranks, as Fabric would take them to be."""
+    ranks = config.devices * config.nodes
+    if TorchElasticEnvironment.detect():
+        if (started := int(os.environ["WORLD_SIZE"])) != ranks:
+            raise RecipeError(f"torchrun started {started} processes, but devices × nodes is {ranks}")
+        return False
+    is_one_task_each = os.environ.get("SLURM_STEP_NUM_TASKS") == str(ranks)  # Only srun sets it.
+    return ranks == 1 or (config.nodes == 1 and "SLURM_NTASKS" in os.environ and not is_one_task_each)
 
 
 class _Objective(nn.Module):
@@ -138,6 +154,9 @@ class Training:
 
     def _update(self, objective: Any, optimizer: Any, batch: Any) -> float:
         loss = objective(lambda model: self.task.loss(model, batch))
+        if self.fabric.world_size > 1:  # DDP takes a plain mean over the ranks, whose shares of a batch can differ.
+            samples = torch.tensor(float(batch[0].shape[1]), device=loss.device)
+            loss = loss * samples / self.fabric.all_reduce(samples.clone())
         optimizer.zero_grad()
         self.fabric.backward(loss)
         if (norm := self.config.optim.clip_norm) is not None:

@@ -157,10 +157,16 @@ class RunFolder:
             return f"holds a run that differs in {', '.join(differing)}"
         return "holds a finished run" if self.is_finished and not extending else None
 
-    def other_inputs(self, task: Task, fingerprints: dict[str, str]) -> str | None:
-        """How the task's data or code is not what the run was begun with, or None. Format 1 kept only the classes."""
+    def other_classes(self, task: Task) -> str | None:
+        """A message if the task's classes are not the run's."""
         if self.labels_file.exists() and self.read_labels() != task.labels:
             return f"the data's classes differ from those in {self.labels_file}"
+        return None
+
+    def other_inputs(self, task: Task, fingerprints: dict[str, str]) -> str | None:
+        """How the task's data or code is not what the run was begun with, or None. Format 1 kept only the classes."""
+        if problem := self.other_classes(task):
+            return problem
         stored = self.read_record().get("data", fingerprints)
         if changed := [name for name in stored | fingerprints if stored.get(name) != fingerprints.get(name)]:
             return f"the data differs from what {self.path} was begun with, in: {', '.join(changed)}"
@@ -201,6 +207,11 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         return read_json(self.record_file) if self.record_file.exists() else {}
+
+    def read_facts(self) -> dict[str, Any]:
+        """The task's facts. They describe the saved weights, so a run that has none yet starts afresh."""
+        has_weights = self.last_checkpoint.exists() or self.best_weights_file.exists()
+        return self.read_record().get("facts", {}) if has_weights else {}
 
     def read_labels(self) -> list[str]:
         return read_json(self.labels_file) if self.labels_file.exists() else []

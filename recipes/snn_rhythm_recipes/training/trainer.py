@@ -13,9 +13,9 @@ from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.settings.schemas import FORMAT, checked
 from snn_rhythm_recipes.settings.user_code import adopt, module_settings
-from snn_rhythm_recipes.task import Supplied, Task, task_class
+from snn_rhythm_recipes.task import Supplied, Task
 from snn_rhythm_recipes.training.curves import save_curves
-from snn_rhythm_recipes.training.evaluation import open_task, reopen, score, scores_of
+from snn_rhythm_recipes.training.evaluation import new_task, open_task, reopen, score, scores_of
 from snn_rhythm_recipes.training.loop import Training, build_fabric
 from snn_rhythm_recipes.training.run_folder import (
     RunFolder,
@@ -68,7 +68,7 @@ def resume(run: str | Path, *, epochs: int | None = None, data: Any = None, code
     if folder.is_finished:
         if config.epochs == planned:
             raise RecipeError(f"{run} holds a finished run of {planned} epochs. A larger --epochs extends it.")
-        if task_class(config.task)(config).meets_target(folder.read_result()["validation"]):
+        if new_task(config, supplied, folder.read_facts()).meets_target(folder.read_result()["validation"]):
             raise RecipeError(f"{run} has met its stop_at of {config.stop_at}, so more epochs would have no effect")
         if not folder.last_checkpoint.exists():
             raise RecipeError(f"{run} cannot be extended without {folder.last_checkpoint}")
@@ -89,13 +89,18 @@ def fit(
     fabric, known = build_fabric(config), None if out is None else RunFolder(out)
     if known and fabric.is_global_zero:
         _require_room(known, config, extending)  # Before the data is read, and again under the lock.
-    task, splits = open_task(config, download, supplied, known)
+    task, splits = open_task(config, download, supplied, known.read_facts() if known else {})
+    # Built at once, so that a network which is refused leaves no folder behind.
     training, data = Training(task, splits, fabric), fingerprints(splits)
     with _own_folder(known, task, data, extending) if fabric.is_global_zero else nullcontext() as folder:
         checkpoint = read_tensors(folder.last_checkpoint) if folder and folder.last_checkpoint.exists() else None
         fabric.launch()
-        path, checkpoint = fabric.broadcast((folder.path if folder else Path(), checkpoint))
+        found = (folder.path, folder.read_facts(), checkpoint) if folder else (Path(), {}, None)
+        path, facts, checkpoint = fabric.broadcast(found)
         if checkpoint:
+            if facts and facts != task.facts:  # The run was found under runs/, or only the first node can see it.
+                task, splits = open_task(config, supplied=supplied, facts=facts)
+                training = Training(task, splits, fabric)
             training.restore(checkpoint)
         if folder:
             folder.begin(task, data)
@@ -118,7 +123,7 @@ def fit_seeds(config: Config, count: int, out: Path | None, download: bool, supp
     for seed, folder in folders.items():
         seeded = config.model_copy(update={"seed": seed}, deep=True)
         if folder.is_finished and not differences(folder.read_config(), seeded):
-            task, splits = open_task(seeded, download, supplied, folder)
+            task, splits = open_task(seeded, download, supplied, folder.read_facts())
             _require_same_inputs(folder, task, fingerprints(splits))
         else:
             fit(seeded, folder.path, download and seed == config.seed, supplied=supplied)
