@@ -22,9 +22,11 @@ def unknown(kind: str, name: str, known: list[str]) -> str:
 
 
 @contextmanager
-def naming_missing_extra(extra: str = "recipes") -> Iterator[None]:
+def naming_missing_extra(extra: str = "recipes", purpose: str = "") -> Iterator[None]:
     """Turn a failed import into the command that installs it."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise RecipeError(f'{error.name} is not installed. Run: pip install "snn-rhythm[{extra}]"') from error
+        raise RecipeError(
+            f'{error.name} is needed{purpose}, and is not installed. Run: pip install "snn-rhythm[{extra}]"'
+        ) from error

@@ -182,3 +182,16 @@ def test_only_training_keywords_are_warped(dataset, option):
     for name in first:
         batches = (splits[name].batch(np.arange(3), np.random.default_rng(0))[0] for splits in (first, second))
         assert torch.equal(*batches) == (name != "train")
+
+
+@pytest.mark.parametrize("mode", ["VARIABLE", "CONSTANT"])
+def test_an_mp3_is_read_to_its_end_without_its_xing_frame(mode):
+    """Noise at the start makes the first frames the largest, so a length guessed from them is too short."""
+    audio = np.concatenate([hiss(0.3), tone(440, 2)])
+    path = write_audio(Path("a.mp3"), audio, bitrate_mode=mode, compression_level=0.5)
+    content = path.read_bytes()
+    path.write_bytes(content[content.index(content[:2], 4) :])  # From the second frame's header on.
+    assert b"Xing" not in path.read_bytes() and b"Info" not in path.read_bytes()
+    found = read_audio(path)
+    assert len(audio) <= len(found) < len(audio) + 2400  # The encoder's delay and padding are no longer known.
+    assert np.square(found).sum() == pytest.approx(np.square(audio).sum(), rel=0.1)

@@ -23,7 +23,7 @@ from snn_rhythm_recipes.data.splits import loader
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.own_data import layout
 from snn_rhythm_recipes.own_data.holdout import divide
-from snn_rhythm_recipes.own_data.samples import Listing, Sample
+from snn_rhythm_recipes.own_data.samples import Inventory, Sample
 from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.task import task_class
 from snn_rhythm_recipes.training.evaluation import open_task
@@ -281,7 +281,7 @@ def test_no_group_and_no_copy_is_ever_split(rows):
     ]
     assume(all(len({each.digest for each in samples if each.label == label}) != 1 for label in "abc"))
     try:
-        parts = divide(Listing(samples), 0.15, 0.15)
+        parts = divide(Inventory(samples), 0.15, 0.15)
     except RecipeError as error:
         assert "too little" in str(error)
         return
@@ -294,7 +294,7 @@ def test_no_group_and_no_copy_is_ever_split(rows):
 
 def test_each_class_gives_its_share():
     samples = [Sample(Path(f"{i}"), "ab"[i < 40], digest=str(i)) for i in range(240)]
-    parts = divide(Listing(samples), 0.1, 0.25)
+    parts = divide(Inventory(samples), 0.1, 0.25)
     assert [[sum(each.label == c for each in part) for c in "ab"] for part in parts.values()] == [
         [130, 26],
         [20, 4],

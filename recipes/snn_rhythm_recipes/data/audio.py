@@ -1,5 +1,6 @@
 """Audio files as mono at 16 kHz, and their mel spectrograms."""
 
+import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import librosa
+import miniaudio
 import numpy as np
 import soundfile
 import soxr
@@ -43,6 +45,7 @@ def opened(path: Path) -> Iterator[soundfile.SoundFile]:
     with reading(path):
         path.open("rb").close()  # libsndfile calls a missing file a "System error".
         file = soundfile.SoundFile(path)
+        file = _whole_mp3(path, file) if file.format == "MP3" else file
     with file:
         # libsndfile reads a cut-off file without complaint, and notes it only in its log. Programs that write to a
         # pipe leave a length of 2 GiB or more in the header.
@@ -53,6 +56,19 @@ def opened(path: Path) -> Iterator[soundfile.SoundFile]:
         if not file.frames:
             raise RecipeError(f"{path} holds no samples")
         yield file
+
+
+def _whole_mp3(path: Path, file: soundfile.SoundFile) -> soundfile.SoundFile:
+    """Without the optional Xing frame, libsndfile guesses the length from the first bit rate, and stops there."""
+    content, decoded = path.read_bytes(), io.BytesIO()
+    if miniaudio.mp3_get_info(content).num_frames == file.frames:
+        return file
+    file.close()
+    sound = miniaudio.mp3_read_f32(content)
+    samples = np.asarray(sound.samples).reshape(-1, sound.nchannels)
+    soundfile.write(decoded, samples, sound.sample_rate, "FLOAT", format="CAF")
+    decoded.seek(0)
+    return soundfile.SoundFile(decoded)
 
 
 def read_exactly(path: Path, file: soundfile.SoundFile, frames: int) -> np.ndarray:

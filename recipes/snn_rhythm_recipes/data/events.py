@@ -2,16 +2,27 @@
 
 import csv
 import math
+import re
 import struct
+from itertools import permutations
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from snn_rhythm_recipes.data.files import lines, reading
-from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.data.arrays import ARRAY_ENDINGS, read_array
+from snn_rhythm_recipes.data.files import ContentError, lines, reading
+from snn_rhythm_recipes.errors import RecipeError, naming_missing_extra
 
+TimeUnit = Literal["s", "ms", "us"]
+
+EVENT_ENDINGS = (".bin", ".aedat", ".aedat4", ".raw", ".dat")
 GESTURE_SENSOR = (128, 128)
+_FIELDS = (("t", "ts", "time", "times", "timestamp", "timestamps"), ("p", "on", "pol", "polarity"), ("y",), ("x",))
+_TONIC_ORDER = (3, 2, 1, 0)
+_MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0}
+_SHORTEST_US = 10_000
+"""A recording with fractional times that is shorter than this was timed in some other unit."""
 _PACKET_HEADER = struct.Struct("<hhiiiiii")
 _POLARITY_PACKET = 1
 _OVERFLOW_ROW, _OVERFLOW_US = 240, 1 << 13
@@ -72,30 +83,68 @@ def shifted(frames: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return moved
 
 
-def read_events(path: Path) -> Events:
-    """By its ending: N-MNIST's .bin, tonic's .npy, or AEDAT 3."""
-    if path.suffix.lower() == ".npy":
+def read_events(path: Path, unit: TimeUnit | None = None) -> Events:
+    """A recording in the format that its ending names. `unit` is as for `events_from`."""
+    ending = path.suffix.lower()
+    if ending in ARRAY_ENDINGS:
         with reading(path):
-            return events_from(np.load(path, allow_pickle=False))
-    if path.suffix.lower() not in (".bin", ".aedat"):
-        raise RecipeError(f"{path} is no recording of events: expected .bin, .aedat or .npy")
-    return read_bin(path) if path.suffix.lower() == ".bin" else read_aedat(path)
+            return events_from(read_array(path), unit)
+    if ending not in EVENT_ENDINGS:
+        raise RecipeError(f"{path} is no recording of events: expected {' '.join(EVENT_ENDINGS + ARRAY_ENDINGS)}")
+    return {".bin": read_bin, ".aedat": read_aedat, ".aedat4": read_aedat}.get(ending, read_prophesee)(path)
 
 
-def events_from(table: np.ndarray) -> Events:
-    """From tonic's forms: the fields t (microseconds), x and perhaps y and p; or rows of x, y, p and milliseconds."""
-    if fields := table.dtype.names:
-        if not {"t", "x"} <= set(fields):
-            raise ValueError(f"expected events with the fields t and x, got {fields}")
-        columns = [table[name].ravel() if name in fields else np.zeros(table.size) for name in "tpyx"]
+def events_from(table: np.ndarray, unit: TimeUnit | None = None) -> Events:
+    """From an array with the fields t, x and perhaps y and a polarity, or from rows of those four.
+
+    Without a `unit`, times are in tonic's: milliseconds in rows of x, y, p, t, and otherwise microseconds.
+    """
+    if table.dtype.names:
+        columns, usual = _named_columns(table), "us"
     elif table.size and table.shape[1:] != (4,):
         raise ValueError(f"expected an array of [events, 4], got {table.shape}")
     else:
-        columns = list((table.reshape(-1, 4) * [1.0, 1.0, 1.0, 1000.0]).T[::-1])
-    if not all(np.isfinite(column).all() for column in columns):
+        order = column_order(table) or _TONIC_ORDER
+        columns, usual = [table.reshape(-1, 4)[:, at] for at in order], "ms" if order == _TONIC_ORDER else "us"
+    t, *others = (column.astype(np.float64) for column in columns)
+    if not all(np.isfinite(column).all() for column in (t, *others)):
         raise ValueError("it holds NaN")
-    t, polarity, y, x = (np.rint(column.astype(np.float64)).astype(np.int64) for column in columns)
+    t = t * _MICROSECONDS[unit or usual]
+    if unit is None and usual == "us" and (t != np.rint(t)).any() and np.ptp(t) < _SHORTEST_US:
+        raise ContentError(
+            f"its times have fractions and span only {np.ptp(t):g}, so they are no microseconds. "
+            "Convert them, or train with data.time_unit=s or ms"
+        )
+    t, polarity, y, x = (np.rint(column).astype(np.int64) for column in (t, *others))
     return _checked(Events(t, np.where(polarity == -1, 0, polarity), y, x))
+
+
+def column_order(rows: np.ndarray) -> tuple[int, ...] | None:
+    """The places of t, polarity, y and x, if these are rows of events. Of the two coordinates, x comes first."""
+    if rows.shape[1:] != (4,) or len(rows) < 2 or rows.dtype.kind not in "iuf":
+        return None
+    columns = rows.T.astype(np.float64)
+    rises = (np.diff(columns) >= 0).all(axis=1) & (columns[:, -1] > columns[:, 0])
+    is_polarity = np.isin(columns, (-1, 0, 1)).all(axis=1)
+    is_place = ((columns >= 0) & (columns == np.rint(columns))).all(axis=1)
+    fitting = [
+        (t, p, y, x)
+        for t, p, y, x in permutations(range(4))
+        if x < y and rises[t] and is_polarity[p] and is_place[[x, y]].all() and columns[[x, y]].max() > 1
+    ]
+    if _TONIC_ORDER in fitting:
+        return _TONIC_ORDER
+    # A coordinate may rise too, but takes fewer values than the time.
+    return max(fitting, key=lambda order: (np.count_nonzero(np.diff(columns[order[0]])), order[1]), default=None)
+
+
+def _named_columns(table: np.ndarray) -> list[np.ndarray]:
+    """t, polarity, y and x. A sensor may lack y and polarity, but then no other field may be left over."""
+    names = {name.lower(): name for name in table.dtype.names or ()}
+    t, polarity, y, x = found = [next((names[each] for each in own if each in names), None) for own in _FIELDS]
+    if not (t and x) or (not (polarity and y) and set(names.values()) - set(found)):
+        raise ContentError(f"expected events with the fields t, x, y and p, got {', '.join(names.values())}")
+    return [table[name].ravel() if name else np.zeros(table.size) for name in found]
 
 
 def read_bin(path: Path) -> Events:
@@ -114,11 +163,15 @@ def read_bin(path: Path) -> Events:
 
 
 def read_aedat(path: Path) -> Events:
-    """The polarity events of an AEDAT 3 recording. tonic's reader accepts a truncated file in silence."""
+    """The polarity events of an AEDAT 3.1 or 4 recording. tonic's reader accepts a truncated file in silence."""
     with reading(path):
         content, packets = path.read_bytes(), [np.empty((0, 2), np.int64)]
-        if not content.startswith(b"#!AER-DAT3"):
-            raise ValueError("it is not AEDAT 3")
+        if not (version := re.match(rb"#!AER-DAT(\d\.\d)", content)):
+            raise ValueError("it does not begin as AEDAT 3.1 or 4 does")
+        if version[1].startswith(b"4"):
+            return _decoded(path, "aedat")
+        if version[1] != b"3.1":
+            raise ContentError(f"it is AEDAT {version[1].decode()}, and only versions 3.1 and 4 are read")
         position = content.index(b"\n", content.index(b"#!END-HEADER")) + 1
         while position < len(content):
             kind, _, size, _, overflows, capacity, number, _ = _PACKET_HEADER.unpack_from(content, position)
@@ -132,6 +185,23 @@ def read_aedat(path: Path) -> Events:
         words = np.concatenate(packets)
         address, t = words[words[:, 0] & 1 == 1].T  # The lowest bit marks a valid event.
         return _checked(Events(t, address >> 1 & 1, address >> 2 & 0x7FFF, address >> 17))
+
+
+def read_prophesee(path: Path) -> Events:
+    """A .raw file of EVT 2 or 3, or a .dat file."""
+    with reading(path):
+        with path.open("rb") as file:
+            if file.read(1) != b"%":  # Any bytes at all decode as events.
+                raise ValueError("it lacks the header of Prophesee's files")
+        return _decoded(path, "evt" if path.suffix.lower() == ".raw" else "dat")
+
+
+def _decoded(path: Path, file_type: Any) -> Events:
+    with naming_missing_extra("events", f" to read {path}"):
+        import faery
+
+    packets = faery.events_stream_from_file(path, file_type=file_type)
+    return events_from(np.concatenate([np.zeros(0, faery.EVENTS_DTYPE), *packets]))
 
 
 def read_gesture_labels(path: Path) -> list[tuple[int, int, int]]:

@@ -11,12 +11,17 @@ from filelock import FileLock
 
 from snn_rhythm_recipes.errors import RecipeError
 
+LARGEST_RECORDING = 1 << 30
 _SEARCH_DEPTH = 5
 _LITTER = (".", "__MACOSX", "~$")
 
 
 class MissingDataError(RecipeError):
     """The trainer adds the task's expected layout to the message."""
+
+
+class ContentError(ValueError):
+    """A file is intact, but holds something that cannot be used. `reading` adds its name."""
 
 
 def folded(name: str) -> str:
@@ -102,6 +107,8 @@ def reading(path: object) -> Iterator[None]:
         yield
     except RecipeError:
         raise
+    except ContentError as error:
+        raise RecipeError(f"cannot use {path}: {error}") from error
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise RecipeError(f"cannot read {path}: {error.strerror or error}") from error
     except Exception as error:

@@ -11,7 +11,7 @@ from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.own_data.encodings import Encoding
 from snn_rhythm_recipes.own_data.samples import Sample
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 class Recordings(Split):

@@ -12,10 +12,11 @@ from pydantic import PositiveInt
 
 from snn_rhythm_recipes.config import Section
 from snn_rhythm_recipes.data import audio, events
+from snn_rhythm_recipes.data.arrays import ARRAY_ENDINGS, read_array
 from snn_rhythm_recipes.data.files import reading
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.own_data.layout import require_small
-from snn_rhythm_recipes.own_data.samples import AUDIO_ENDINGS, EVENT_ENDINGS, Source
+from snn_rhythm_recipes.own_data.samples import AUDIO_ENDINGS, Source
 from snn_rhythm_recipes.support.progress import progress
 
 Kind = Literal["audio", "events", "arrays"]
@@ -113,6 +114,7 @@ class EventEncoding(Encoding):
     """Height and width."""
     pool: PositiveInt
     step_us: PositiveInt
+    time_unit: events.TimeUnit | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -123,7 +125,7 @@ class EventEncoding(Encoding):
         return f"events of a {width} × {height} sensor, as frames of {frames} every {self.step_us / 1000:g} ms"
 
     def read(self, source: Source) -> np.ndarray:
-        found = _events(source)
+        found = _events(source, self.time_unit)
         # The sensor's size is known only from the events seen so far, which may have missed its edge.
         if (inside := found.within(self.sensor)).mean() < 1 - _STRAY_EVENTS:
             raise RecipeError(f"{source} is from a larger sensor than {self.sensor[1]} × {self.sensor[0]}")
@@ -134,6 +136,15 @@ class EventEncoding(Encoding):
 
     def augmented(self, x: np.ndarray, rng: np.random.Generator, may_stretch: bool) -> np.ndarray:
         return events.shifted(x, rng) if has_frames(self.shape) else x
+
+    def __call__(self, path: str | Path) -> np.ndarray:
+        frames = super().__call__(path)
+        if len(frames) == 1:
+            raise RecipeError(
+                f"{path} lasts less than one frame of {self.step_us / 1000:g} ms; "
+                "its times may be in another unit than those of the training data"
+            )
+        return frames
 
 
 class ArrayEncoding(Encoding):
@@ -173,36 +184,44 @@ def restored(stored: dict[str, Any]) -> Encoding:
     return classes[stored["kind"]].model_validate(stored)
 
 
-def choose(sources: Sequence[Source], kind: Kind | None, step_ms: float | None, max_steps: int) -> Encoding:
+def choose(
+    sources: Sequence[Source],
+    kind: Kind | None,
+    step_ms: float | None,
+    max_steps: int,
+    time_unit: events.TimeUnit | None = None,
+) -> Encoding:
     """The encoding that suits the sources, without its statistics."""
     kind = kind or _kind_of(sources)
     if kind == "audio":
         return AudioEncoding(max_steps=max_steps)
     if kind == "arrays":
         return ArrayEncoding(max_steps=max_steps, features=_steps(sources[0]).shape[1:])
-    recordings = map(_events, progress(sources, "measuring"))
+    recordings = (_events(source, time_unit) for source in progress(sources, "measuring"))
     extents = np.array([(found.y.max() + 1, found.x.max() + 1, np.ptp(found.t) + 1) for found in recordings])
     sensor, duration = (int(extents[:, 0].max()), int(extents[:, 1].max())), np.median(extents[:, 2])
     step = np.clip(_STEP_US, duration / _MOST_STEPS, duration / _FEWEST_STEPS) if step_ms is None else 1000 * step_ms
     step = max(1, round(step if step_ms else float(f"{step:.2g}")))
     pool = math.ceil(max(sensor) / _LARGEST_SIDE) if min(sensor) > 1 else 1
-    return EventEncoding(max_steps=max_steps, sensor=sensor, pool=pool, step_us=step)
+    return EventEncoding(max_steps=max_steps, sensor=sensor, pool=pool, step_us=step, time_unit=time_unit)
 
 
 def _kind_of(sources: Sequence[Source]) -> Kind:
     examples: dict[str, Source] = {}
     for source in sources:
         ending = source.suffix.lower() if isinstance(source, Path) else ""
-        kind = "audio" if ending in AUDIO_ENDINGS else "events" if ending in EVENT_ENDINGS else "arrays"
+        kind = "audio" if ending in AUDIO_ENDINGS else "events" if ending in events.EVENT_ENDINGS else "arrays"
         examples.setdefault(kind, source)
     if examples.keys() == {"audio"}:
         return "audio"
     if "audio" not in examples:
         arrays = (
-            _array(source) for source in sources if not isinstance(source, Path) or source.suffix.lower() == ".npy"
+            _array(source)
+            for source in sources
+            if not isinstance(source, Path) or source.suffix.lower() in ARRAY_ENDINGS
         )
         # The majority decides, so that a damaged one among them is named, not trained on as an array.
-        tables = [_is_event_table(array) for array in islice(arrays, 100)]
+        tables = [bool(array.dtype.names or events.column_order(array)) for array in islice(arrays, 100)]
         if sum(tables) >= len(tables) / 2:
             return "events"
     if len(examples) > 1:
@@ -211,24 +230,12 @@ def _kind_of(sources: Sequence[Source]) -> Kind:
     return "arrays"
 
 
-def _is_event_table(array: np.ndarray) -> bool:
-    """Whether it has named fields, or is rows of whole x and y, a polarity, and a time that rises."""
-    if array.dtype.names:
-        return True
-    if array.shape[1:] != (4,) or len(array) < 2 or array.dtype.kind not in "iuf":
-        return False
-    place, polarity, t = array[:, :2], array[:, 2], array[:, 3].astype(np.float64)
-    is_place = (place >= 0).all() and (place == np.rint(place)).all() and place.max() > 1
-    return bool(is_place and np.isin(polarity, (-1, 0, 1)).all() and (np.diff(t) >= 0).all() and t[-1] > t[0])
-
-
 def _array(source: Source) -> np.ndarray:
     if not isinstance(source, Path):
         return source.pair()[0]
-    if source.suffix.lower() != ".npy":
-        raise RecipeError(f"{source} is not a .npy array, as the other recordings are")
-    with reading(source), source.open("rb") as file:
-        return np.lib.format.read_array(file, allow_pickle=False)
+    if source.suffix.lower() not in ARRAY_ENDINGS:
+        raise RecipeError(f"{source} is not a .npy or .npz array, as the other recordings are")
+    return read_array(source)
 
 
 def _steps(source: Source) -> np.ndarray:
@@ -240,9 +247,11 @@ def _steps(source: Source) -> np.ndarray:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _events(source: Source) -> events.Events:
+def _events(source: Source, unit: events.TimeUnit | None) -> events.Events:
     with reading(source):
-        found = events.read_events(source) if isinstance(source, Path) else events.events_from(source.pair()[0])
+        found = (
+            events.read_events(source, unit) if isinstance(source, Path) else events.events_from(source.pair()[0], unit)
+        )
     if not len(found.t):
         raise RecipeError(f"{source} holds no events")
     return found

@@ -7,32 +7,32 @@ import numpy as np
 
 from snn_rhythm_recipes.data.files import folded
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.own_data.samples import SPLITS, Listing, Sample
+from snn_rhythm_recipes.own_data.samples import SPLITS, Inventory, Sample
 
 
-def settle_classes(listing: Listing, match_case: bool) -> list[str]:
+def settle_classes(inventory: Inventory, match_case: bool) -> list[str]:
     """The classes in order. Unless `match_case`, labels that differ only in it take the commonest spelling."""
-    if listing.classes is not None:
-        return listing.classes
+    if inventory.classes is not None:
+        return inventory.classes
     spellings: dict[str, list[str]] = defaultdict(list)
-    for label, _ in Counter(sample.label for sample in listing.samples).most_common():
+    for label, _ in Counter(sample.label for sample in inventory.samples).most_common():
         spellings[label if match_case else folded(label)].append(label)
     for alike in (each for each in spellings.values() if len(each) > 1):
-        listing.notes.append(f"{' and '.join(map(repr, alike))} are one class; data.match_case=true parts them")
+        inventory.notes.append(f"{' and '.join(map(repr, alike))} are one class; data.match_case=true parts them")
     names = {label: alike[0] for alike in spellings.values() for label in alike}
-    for sample in listing.samples:
+    for sample in inventory.samples:
         sample.label = names[sample.label]
     # Whole numbers by value, so that the tenth output of a user's module is class 10.
     return sorted(set(names.values()), key=lambda name: (len(name) if name.isdecimal() else np.inf, folded(name), name))
 
 
-def divide(listing: Listing, validation: float, test: float, allow_copies: bool = False) -> dict[str, list[Sample]]:
+def divide(inventory: Inventory, validation: float, test: float, allow_copies: bool = False) -> dict[str, list[Sample]]:
     """The user's splits, with about these shares of each class held out for those that are missing.
 
     A test set is made only where the user made no split. The choice is the same for every seed.
     """
-    samples, given = listing.samples, {sample.split for sample in listing.samples}
-    telling = set() if allow_copies else _telling_contents(listing)
+    samples, given = inventory.samples, {sample.split for sample in inventory.samples}
+    telling = set() if allow_copies else _telling_contents(inventory)
     _require_one_split(samples, telling)
     units = _units(samples, telling)
     parts = {name: [sample for sample in samples if (sample.split or "train") == name] for name in SPLITS}
@@ -53,11 +53,11 @@ def divide(listing: Listing, validation: float, test: float, allow_copies: bool 
             "there is too little to validate on: a class needs at least two different recordings, in different groups"
         )
     if unseen := sorted(counts.keys() - {sample.label for sample in parts["validation"]}):
-        listing.notes.append(f"{len(unseen)} classes have no validation sample, such as {unseen[0]!r}")
+        inventory.notes.append(f"{len(unseen)} classes have no validation sample, such as {unseen[0]!r}")
     return {name: part for name, part in parts.items() if part}
 
 
-def _telling_contents(listing: Listing) -> set[str]:
+def _telling_contents(inventory: Inventory) -> set[str]:
     """The digests whose copy in another split would give its label away.
 
     One that stands under several labels, such as digital silence, does not. A class that is one pattern repeated
@@ -65,12 +65,12 @@ def _telling_contents(listing: Listing) -> set[str]:
     """
     labels: dict[str, set[str]] = defaultdict(set)
     contents: dict[str, Counter] = defaultdict(Counter)
-    for sample in listing.samples:
+    for sample in inventory.samples:
         if sample.digest:
             labels[sample.digest].add(sample.label)
             contents[sample.label][sample.digest] += 1
     if patterns := {label for label, counts in contents.items() if len(counts) == 1 and counts.total() > 2}:
-        listing.notes.append(f"all files of the class {min(patterns)!r} are the same, so its score shows only memory")
+        inventory.notes.append(f"all files of the class {min(patterns)!r} are the same, so its score shows only memory")
     return {digest for digest, own in labels.items() if len(own) == 1 and not own & patterns}
 
 

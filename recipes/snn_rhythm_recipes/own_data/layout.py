@@ -6,28 +6,28 @@ from snn_rhythm_recipes.data.digests import file_digest, refuse_copied_folders
 from snn_rhythm_recipes.data.files import MissingDataError, entries, files_below, folded, reading, subfolders
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.own_data.manifest import TABLES, is_manifest, read_manifest
-from snn_rhythm_recipes.own_data.samples import ENDINGS, Listing, Sample, split_named
+from snn_rhythm_recipes.own_data.samples import ENDINGS, Inventory, Sample, split_named
 from snn_rhythm_recipes.support.progress import progress
 
 LARGEST_FILE = 1 << 30
 _NO_CLASS = "_background_noise_"
 
 
-def list_files(place: Path) -> Listing:
+def list_files(place: Path) -> Inventory:
     """`place` is a folder or a manifest. The samples come in an order that does not depend on how they were listed."""
     if not place.exists():
         raise MissingDataError(f"{place} is no folder")
     if place.is_file() and _is_recording(place):
         raise MissingDataError(f"{place} is a single recording")
-    listing, classes = (read_manifest(place), {}) if place.is_file() else _list_folder(place)
-    listing.samples = _once_each(listing.samples)
-    for sample in progress(listing.samples, "listing"):
+    inventory, classes = (read_manifest(place), {}) if place.is_file() else _list_folder(place)
+    inventory.samples = _once_each(inventory.samples)
+    for sample in progress(inventory.samples, "listing"):
         assert isinstance(sample.source, Path)
         require_small(sample.source)
         sample.digest = file_digest(sample.source)
     for siblings in classes.values():
         refuse_copied_folders({folder: {sample.digest for sample in own} for folder, own in siblings.items()})
-    return listing
+    return inventory
 
 
 def require_small(path: Path) -> None:
@@ -40,13 +40,13 @@ ClassFolders = dict[str | None, dict[Path, list[Sample]]]
 """For each split, the samples in each of its folders."""
 
 
-def _list_folder(folder: Path) -> tuple[Listing, ClassFolders]:
-    if listing := _from_manifests(folder):
-        return listing, {}
+def _list_folder(folder: Path) -> tuple[Inventory, ClassFolders]:
+    if inventory := _from_manifests(folder):
+        return inventory, {}
     inner = _with_recordings(folder)
     if len(inner) == 1 and _with_recordings(inner[0]) + entries(inner[0], *TABLES):  # An archive's own folder.
-        listing, classes = _list_folder(inner[0])
-        return Listing(listing.samples, listing.notes + _passed_over(folder, set(files_below(inner[0])))), classes
+        inventory, classes = _list_folder(inner[0])
+        return Inventory(inventory.samples, inventory.notes + _passed_over(folder, set(files_below(inner[0])))), classes
     # A class may be called "train" too, but then it holds recordings itself.
     splits = {path: split_named(path.name) for path in inner if split_named(path.name) and not _recordings_in(path)}
     if splits and len(splits) < len(inner):
@@ -67,17 +67,17 @@ def _list_folder(folder: Path) -> tuple[Listing, ClassFolders]:
     notes = _passed_over(folder, {sample.source for sample in samples})
     if any(sample.group for sample in samples):
         notes.append("speakers are taken from names such as SPEAKER_nohash_0.wav")
-    return Listing(samples, notes), classes
+    return Inventory(samples, notes), classes
 
 
-def _from_manifests(folder: Path) -> Listing | None:
+def _from_manifests(folder: Path) -> Inventory | None:
     tables = [path for path in entries(folder, *TABLES) if path.is_file() and is_manifest(path)]
     if len(tables) < 2:
         return read_manifest(tables[0]) if tables else None
     if not all(split_named(path.stem) for path in tables):
         raise RecipeError(f"both {tables[0]} and {tables[1]} could be the manifest; point --data at one")
     parts = [read_manifest(path, split_named(path.stem)) for path in tables]
-    return Listing([sample for part in parts for sample in part.samples], [part.notes[0] for part in parts])
+    return Inventory([sample for part in parts for sample in part.samples], [part.notes[0] for part in parts])
 
 
 def _past_wrappers(split: Path) -> Path:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from snn_rhythm_recipes.data.files import Locator, folded, read_text, reading, subfolders
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.own_data.samples import ENDINGS, Listing, Sample, split_named
+from snn_rhythm_recipes.own_data.samples import ENDINGS, Inventory, Sample, split_named
 
 TABLES = ("*.csv", "*.tsv")
 _HEADINGS = {
@@ -34,7 +34,7 @@ def is_manifest(path: Path) -> bool:
     return table is not None and "probability" not in map(_plain, table.header)
 
 
-def read_manifest(path: Path, split: str | None = None) -> Listing:
+def read_manifest(path: Path, split: str | None = None) -> Inventory:
     """`split` is that of all its rows, where each split has a table of its own."""
     if (table := _table(path)) is None:
         raise RecipeError(f"{path} has no header with the columns file and label")
@@ -61,7 +61,7 @@ def read_manifest(path: Path, split: str | None = None) -> Listing:
         raise RecipeError(f"{path} lists no file")
     used = ", ".join(f"{role} from {table.header[index]!r}" for role, index in table.columns.items())
     unused = [repr(name) for index, name in enumerate(table.header) if name and index not in table.columns.values()]
-    return Listing(samples, [f"{path.name}: {used}" + (f"; not used: {', '.join(unused)}" if unused else "")])
+    return Inventory(samples, [f"{path.name}: {used}" + (f"; not used: {', '.join(unused)}" if unused else "")])
 
 
 def _in_one_of(folders: list[Path], name: str, where: str) -> Path:

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from snn_rhythm_recipes.data.arrays import ARRAY_ENDINGS
 from snn_rhythm_recipes.data.audio import AUDIO_FILES
+from snn_rhythm_recipes.data.events import EVENT_ENDINGS
 from snn_rhythm_recipes.data.files import folded, reading
 from snn_rhythm_recipes.errors import RecipeError
 
 AUDIO_ENDINGS = tuple(pattern[1:] for pattern in AUDIO_FILES)
-EVENT_ENDINGS = (".bin", ".aedat")
-ENDINGS = (*AUDIO_ENDINGS, *EVENT_ENDINGS, ".npy")
+ENDINGS = (*AUDIO_ENDINGS, *EVENT_ENDINGS, *ARRAY_ENDINGS)
 SPLITS = ("train", "validation", "test")
 _SPLIT_WORDS = {
     word + suffix: split
@@ -63,7 +64,7 @@ class Sample:
 
 
 @dataclass
-class Listing:
+class Inventory:
     samples: list[Sample]
     notes: list[str] = field(default_factory=list)
     """What the user should know about how they were found."""
@@ -76,7 +77,7 @@ def split_named(name: str) -> str | None:
     return _SPLIT_WORDS.get("".join(filter(str.isalnum, folded(name))))
 
 
-def list_datasets(datasets: Any) -> Listing:
+def list_datasets(datasets: Any) -> Inventory:
     """From a `Dataset`, or a mapping from the splits' names to them."""
     samples, labels = [], []
     parts = datasets if isinstance(datasets, Mapping) else {"train": datasets}
@@ -96,4 +97,4 @@ def list_datasets(datasets: Any) -> Listing:
         named = {label: str(label) for label in order}
     for sample, label in zip(samples, labels, strict=True):
         sample.label = named[label]
-    return Listing(samples, classes=list(dict.fromkeys(named.values())))
+    return Inventory(samples, classes=list(dict.fromkeys(named.values())))

@@ -13,7 +13,7 @@ import snn_rhythm as sr
 from snn_rhythm import analysis
 from snn_rhythm.analysis import plots
 from snn_rhythm.gating.registry import named_neurons
-from snn_rhythm_recipes.report.sides import Side, SpreadCurves
+from snn_rhythm_recipes.report.sides import Contender, SpreadCurves
 from snn_rhythm_recipes.report.subject import ADDED_TO_INPUT, PERCENT_PER_LEVEL
 from snn_rhythm_recipes.task import Task
 
@@ -46,14 +46,14 @@ class Level(NamedTuple):
         return cls(name, level * PERCENT_PER_LEVEL, f"{unit}, in % of the input's deviation")
 
 
-def shown_layer(side: Side) -> str:
+def shown_layer(side: Contender) -> str:
     """The first that is ever off, or else the first."""
     layers = dict(named_neurons(side.seeds[0].model))
     gated = (name for name, layer in layers.items() if isinstance(layer, sr.Gated) and not layer.rhythm.is_always_on)
     return next(gated, next(iter(layers)))
 
 
-def draw_layer(sides: Sequence[Side]) -> Figure:
+def draw_layer(sides: Sequence[Contender]) -> Figure:
     """A row for each side: one layer's spikes on one sample, and its liveliest neuron's potential."""
     figure, name = Figure(figsize=(11, 2.7 * len(sides)), layout="constrained"), shown_layer(sides[0])
     for side, (raster, potential) in zip(sides, figure.subplots(len(sides), 2, squeeze=False), strict=True):
@@ -68,7 +68,7 @@ def draw_layer(sides: Sequence[Side]) -> Figure:
     return figure
 
 
-def draw_claims(sides: Sequence[Side]) -> Figure:
+def draw_claims(sides: Sequence[Contender]) -> Figure:
     """Learning, energy and the gradient over time, with a line for each seed."""
     figure, task = Figure(figsize=(11, 3.4), layout="constrained"), sides[0].task
     learning, energy, gradient = figure.subplots(1, 3, width_ratios=(2, 1, 2))
@@ -89,7 +89,9 @@ def draw_claims(sides: Sequence[Side]) -> Figure:
     return figure
 
 
-def draw_robustness(sides: Sequence[Side], own: Sequence[SpreadCurves], transfer: Sequence[SpreadCurves]) -> Figure:
+def draw_robustness(
+    sides: Sequence[Contender], own: Sequence[SpreadCurves], transfer: Sequence[SpreadCurves]
+) -> Figure:
     """A panel for each perturbation, from none to the most severe. Bands are the spread."""
     rows, task = -(-len(own[0]) // 3), sides[0].task
     figure = Figure(figsize=(11, 0.4 + 2.8 * rows), layout="constrained")

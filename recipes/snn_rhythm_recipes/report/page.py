@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from snn_rhythm import analysis
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.report import figures
-from snn_rhythm_recipes.report.sides import Side, confounds, open_sides
+from snn_rhythm_recipes.report.sides import Contender, confounds, open_sides
 from snn_rhythm_recipes.report.spread import Spread
 from snn_rhythm_recipes.report.subject import Subject
 from snn_rhythm_recipes.training.run_folder import replacing
@@ -53,7 +53,7 @@ def write_report(run: Path, control: Path | None, out: Path | None, data: Path |
     print(f"Saved {out}")
 
 
-def _work(sides: Sequence[Side]) -> dict[str, tuple[list[Spread], float]]:
+def _work(sides: Sequence[Contender]) -> dict[str, tuple[list[Spread], float]]:
     """For each kind of operation, each side's count and the joules that one takes."""
     costs = analysis.EnergyCosts()
     return {
@@ -73,7 +73,7 @@ def _work(sides: Sequence[Side]) -> dict[str, tuple[list[Spread], float]]:
     }
 
 
-def _each(sides: Sequence[Side], measure: Callable[[Subject], float]) -> list[Spread]:
+def _each(sides: Sequence[Contender], measure: Callable[[Subject], float]) -> list[Spread]:
     return [side.spread(measure) for side in sides]
 
 

@@ -16,7 +16,7 @@ SpreadCurves = dict[str, dict[float, Spread]]
 
 
 @dataclass
-class Side:
+class Contender:
     name: str
     path: Path
     seeds: list[Subject]
@@ -35,7 +35,7 @@ class Side:
     def clean_score(self) -> Spread:
         return self._scores([each.clean_score for each in self.seeds], self.seeds[0].batch[0].shape[1])
 
-    def robustness(self, source: "Side | None" = None) -> SpreadCurves:
+    def robustness(self, source: "Contender | None" = None) -> SpreadCurves:
         """As `Subject.robustness`. Each seed meets the attacks on the `source`'s seed in the same place."""
         curves = [
             each.robustness(source.seeds[index % len(source.seeds)] if source else None)
@@ -51,9 +51,9 @@ class Side:
         return Spread.of(values, samples if self.task.is_share else None)
 
 
-def open_sides(paths: Sequence[Path], data: Path | None, samples: int, code: Any) -> list[Side]:
+def open_sides(paths: Sequence[Path], data: Path | None, samples: int, code: Any) -> list[Contender]:
     """Each path is a run, or a folder of `--seeds`. A control comes second, whatever the order of `paths`."""
-    sides = [Side("", path, [Subject.open(run, data, samples, code) for run in _runs(path)]) for path in paths]
+    sides = [Contender("", path, [Subject.open(run, data, samples, code) for run in _runs(path)]) for path in paths]
     sides.sort(key=lambda side: side.task.config.control)
     if len({(each.task.config.task, each.data["validation"]) for side in sides for each in side.seeds}) > 1:
         raise RecipeError(f"{' and '.join(map(str, paths))} are not runs of one task with the same validation data")
@@ -65,7 +65,7 @@ def open_sides(paths: Sequence[Path], data: Path | None, samples: int, code: Any
     return sides
 
 
-def confounds(sides: Sequence[Side]) -> dict[str, tuple[Any, Any]]:
+def confounds(sides: Sequence[Contender]) -> dict[str, tuple[Any, Any]]:
     """Both values of each setting, other than the gate, in which the sides differ."""
     found = differences(sides[0].task.config, sides[-1].task.config)
     return {key: values for key, values in found.items() if key not in ("control", "test")}

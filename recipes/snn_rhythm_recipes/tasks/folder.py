@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import snn_rhythm as sr
 from snn_rhythm_recipes import models
 from snn_rhythm_recipes.config import AutoRule, Config, LayerRule, Section
+from snn_rhythm_recipes.data.events import TimeUnit
 from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.models.families import OwnModule
@@ -22,7 +23,7 @@ from snn_rhythm_recipes.own_data.batches import Moments, Recordings
 from snn_rhythm_recipes.own_data.holdout import divide, settle_classes
 from snn_rhythm_recipes.own_data.layout import list_files
 from snn_rhythm_recipes.own_data.own_module import OwnClassifier, construct
-from snn_rhythm_recipes.own_data.samples import Listing, list_datasets
+from snn_rhythm_recipes.own_data.samples import Inventory, list_datasets
 from snn_rhythm_recipes.settings.user_code import failure
 from snn_rhythm_recipes.support.progress import progress
 from snn_rhythm_recipes.task import Task
@@ -48,6 +49,8 @@ class OwnData(Task):
         """The shares to hold out, where the data does not say."""
         step_ms: PositiveFloat | None = None
         """The duration of a frame of events."""
+        time_unit: TimeUnit | None = None
+        """That of the times in arrays of events, where it is not tonic's."""
         max_steps: PositiveInt = 6000
         """A longer recording is refused."""
         standardize: bool | None = None
@@ -79,17 +82,19 @@ class OwnData(Task):
 
     def load(self, folder: Path) -> dict[str, Split]:
         options, datasets = self.options, self.supplied.datasets
-        listing = list_files(folder) if datasets is None else list_datasets(datasets)
-        self.labels, self._notes = settle_classes(listing, options.match_case), listing.notes
+        inventory = list_files(folder) if datasets is None else list_datasets(datasets)
+        self.labels, self._notes = settle_classes(inventory, options.match_case), inventory.notes
         if len(self.labels) < 2:
             raise RecipeError(f"at least two classes are needed, and the data has {self.labels}. {self.layout}")
-        parts = divide(listing, options.validation, options.test, options.allow_copies)
+        parts = divide(inventory, options.validation, options.test, options.allow_copies)
         is_new = "encoding" not in self.facts
-        sources = [sample.source for sample in listing.samples]
+        sources = [sample.source for sample in inventory.samples]
         encoding = (
-            encodings.choose(sources, options.kind, options.step_ms, options.max_steps) if is_new else self.encoding
+            encodings.choose(sources, options.kind, options.step_ms, options.max_steps, options.time_unit)
+            if is_new
+            else self.encoding
         )
-        self._refuse_idle_options(listing, encoding)
+        self._refuse_idle_options(inventory, encoding)
         # A user's module may take one length only, or run each length apart.
         may_stretch = not isinstance(self.config.model, OwnModule)
         splits = {
@@ -167,8 +172,8 @@ class OwnData(Task):
             ]
         )
 
-    def _refuse_idle_options(self, listing: Listing, encoding: encodings.Encoding) -> None:
-        config, given = self.config, {sample.split for sample in listing.samples}
+    def _refuse_idle_options(self, inventory: Inventory, encoding: encodings.Encoding) -> None:
+        config, given = self.config, {sample.split for sample in inventory.samples}
         if self.supplied.datasets is not None:
             for key in ("data_dir", "data.match_case", "data.allow_copies"):
                 config.refuse(key, "the data is a dataset")
@@ -177,7 +182,8 @@ class OwnData(Task):
         if given & {"validation", "test"}:
             config.refuse("data.test", "the data comes split")
         if encoding.kind != "events":
-            config.refuse("data.step_ms", f"it is for events, and these are {encoding.kind}")
+            for key in ("data.step_ms", "data.time_unit"):
+                config.refuse(key, f"it is for events, and these are {encoding.kind}")
         is_varied = encoding.kind == "audio" or (encoding.kind == "events" and encodings.has_frames(encoding.shape))
         if self.options.augment and not is_varied:
             config.refuse("data.augment", "only audio and a camera's events are varied")
