@@ -168,11 +168,19 @@ class PulseRule(LayerRule):
 
 
 class AutoRule(RhythmConfig):
-    """`auto`, for the `folder` task: `gate_model` chooses from an example whatever is not given."""
+    """`auto`, for the `folder` task: a short trial picks the rhythm, unless a period or a duty is given."""
 
     period: Period | None = None
     duty: Duty | None = None
     reset_on_wake: bool = True
+    gain: bool | None = None
+    """False leaves out the gain. Otherwise a new run has it, and one that is reopened has that of its weights."""
+    compare: bool = True
+    """False takes `gate_model`'s rule in place of the trial."""
+
+    def check(self, config: "Config", layers: Sequence[int]) -> None:
+        if self.period or self.duty:
+            config.refuse("rhythm.compare", "a period or a duty is given")
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:

@@ -2,14 +2,16 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+import snn_rhythm as sr
 from snn_rhythm_recipes.config import AutoRule, Config, Section
 from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.errors import RecipeError, unknown
@@ -18,6 +20,25 @@ from snn_rhythm_recipes.support.registry import Registry
 
 Scores = dict[str, tuple[Tensor | float, Tensor | float]]
 """For each measure, a sum and the count by which it is to be divided."""
+
+
+class Prediction(NamedTuple):
+    """The likeliest class of a file."""
+
+    file: str
+    label: str
+    probability: float
+
+
+class Answers(NamedTuple):
+    """What a network gave beside the truth, as two arrays of one length, for a report to draw."""
+
+    given: np.ndarray
+    truth: np.ndarray
+    name: str | None = None
+    """That of the value. None for the numbers of classes."""
+    are_steps: bool = False
+    """Whether they follow each other in time."""
 
 
 class Supplied(NamedTuple):
@@ -64,6 +85,16 @@ class Task(ABC):
     def is_share(self) -> bool:
         """Whether the metric is a share of the samples, from 0 to 1."""
         return self.metric == "accuracy"
+
+    @property
+    def baseline(self) -> str | None:
+        """The name of the trivial answer that `score_baseline` scores, if the task has one."""
+        return None
+
+    @property
+    def is_gated_by_weights(self) -> bool:
+        """Whether saved weights say which layers have rhythms and gains, where otherwise `build_model` does."""
+        return False
 
     @classmethod
     def presets_file(cls, name: str) -> Path:
@@ -112,9 +143,24 @@ class Task(ABC):
         """A file as the network's input, float32 [T, ...]. A classifier that defines this can `predict`."""
         raise RecipeError(f"{self.config.task} does not label single files")
 
+    def predictions(self, model: nn.Module, file: str) -> Iterator[Any]:
+        """The named tuples that `predict` gives for a file."""
+        with torch.no_grad():
+            probabilities = model(torch.from_numpy(self.encode(Path(file)))[:, None])[0].softmax(dim=0)
+        best, names = int(probabilities.argmax()), self.labels or self.classes
+        yield Prediction(file, names[best] if names else str(best), float(probabilities[best]))
+
     def input_encoding(self) -> dict[str, Any]:
         """For an exported file, as JSON: the "shape" of one step of one sample, and a "description" of its making."""
         raise RecipeError(f"{self.config.task} cannot be exported step by step: its task defines no input_encoding")
+
+    def output_encoding(self) -> dict[str, Any] | None:
+        """For an exported file, as JSON: what its output means, where the labels do not say it all."""
+        return None
+
+    def compare_rhythms(self, model: Any, score: Callable[[nn.Module], float], quiet: bool) -> sr.Comparison | None:
+        """Gate the untrained `model` as `sr.compare` finds best by `score`, if the task leaves its rhythm open."""
+        return None
 
     def describe(self, model: nn.Module, splits: dict[str, Split]) -> str:
         """What to tell the user before training starts."""
@@ -136,6 +182,14 @@ class Task(ABC):
             "accuracy": ((logits.argmax(dim=1) == labels).sum(), len(labels)),
             "loss": (F.cross_entropy(logits, labels, reduction="sum"), len(labels)),
         }
+
+    def score_baseline(self, batch: Batch) -> Scores:
+        """As `score`, for the trivial answer."""
+        raise NotImplementedError
+
+    def answers(self, model: nn.Module, batch: Batch) -> Answers | None:
+        """For the report's confusion matrix, or its predictions against the truth."""
+        return None
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         """The reported measures, from the means of `score` over a split."""

@@ -243,7 +243,7 @@ def test_a_tonic_dataset_is_taken_as_events_or_as_frames(as_frames):
     ("data", "message"),
     [
         ([np.zeros((5, 2))] * 4, "item 0 of the train dataset must be a pair"),
-        ([(np.zeros((5, 2)), 0.5)] * 4, "one class as its label"),
+        ([(np.zeros((5, 2)), np.zeros(2 + n)) for n in range(2)], "targets of different shapes"),
         ([(np.zeros((1, 28, 28)), index % 2) for index in range(8)], "first axis must be time"),
         (iter([]), "a Dataset with a length"),
         ({"holdout": []}, "named train, validation and test"),

@@ -237,8 +237,10 @@ def test_tables_for_each_split_may_list_bare_names():
     assert listed("data")["test"] == [("clips/a4.npy", "a"), ("clips/b4.npy", "b")]
 
 
-def test_a_network_without_any_rhythm_is_pointed_out(cli, dataset, recwarn):
-    words = ["train", "folder", "--data", dataset("folder"), "--epochs", 1, "model.widths=[6]", "engine=reference"]
+def test_a_network_without_any_rhythm_is_pointed_out(cli, arrays, recwarn):
+    for path in arrays.rglob("*.npy"):
+        np.save(path, np.load(path)[:3])
+    words = ["train", "folder", "--data", arrays, "--epochs", 1, "model.widths=[6]", "engine=reference"]
     assert "no layer has a rhythm" in cli(*words)
     assert "no layer has a rhythm" not in cli(*words, "rhythm.duty=0.5")
     assert not [each for each in recwarn if "always on" in str(each.message)]
@@ -349,7 +351,7 @@ def test_what_is_too_large_is_refused_unread(dataset, monkeypatch):
     synthetic.write_audio(dataset("folder") / "no/long.wav", np.zeros(61 * 8000), 8000)
     with pytest.raises(RecipeError, match=r"long\.wav makes 6101 steps"):
         opened("data")
-    monkeypatch.setattr(layout, "LARGEST_FILE", 100_000)
+    monkeypatch.setattr(layout, "LARGEST_RECORDING", 100_000)
     with pytest.raises(RecipeError, match=r"long\.wav is larger than"):
         opened("data")
 

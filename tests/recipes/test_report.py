@@ -30,7 +30,7 @@ def test_a_page_is_self_contained_keeps_names_as_text_and_puts_the_control_secon
     cli(*arrays, "--out", name, "--control", "optim.lr=0.01")
     cli("report", name, "run")
     page = Path(name, "report.html").read_text()
-    assert page.count("<img") == page.count('src="data:image/png;base64,') == 3
+    assert page.count("<img") == page.count('src="data:image/png;base64,') == 4
     assert "rhythm control Folder run &lt;img src=x&gt;" in text_of(name)
     assert "differ in more than the gate: optim.lr (0.005 and 0.01)." in text_of(name)
     assert "PGD by transfer: 20 (radius, in % of the input&#39;s deviation)" in text_of(name)

@@ -53,7 +53,7 @@ def test_every_task_trains_resumes_and_evaluates(task, device, cli, dataset, mon
     assert_same_run("whole", "broken", device=device)
 
     saved, evaluated = result("broken"), json.loads(cli("evaluate", "broken"))
-    assert (saved["format"], saved["task"], saved["epochs"]) == (2, task, 3)
+    assert (saved["format"], saved["task"], saved["epochs"]) == (3, task, 3)
     assert evaluated.items() <= saved.items()
     curve = [float(row[f"validation_{saved['metric']}"]) for row in history("broken")]
     assert saved["validation"] == (max if task_class(task).higher_is_better else min)(curve)
@@ -138,8 +138,8 @@ def test_the_gesture_network_starts_as_the_authors_does():
     for half in adaptive.net[1].layer.halves:
         assert is_uniform(half.weight, (6 / (1024 + 512)) ** 0.5)
         assert not half.bias.any()
-    assert is_uniform(adaptive.net[-1].weight, (6 / (512 + 11)) ** 0.5)
-    assert is_uniform(plain.net[-1].weight, 512**-0.5)
+    assert is_uniform(adaptive.net[-2].weight, (6 / (512 + 11)) ** 0.5)
+    assert is_uniform(plain.net[-2].weight, 512**-0.5)
     assert is_uniform(plain.net[1].layer.halves[0].weight, 1024**-0.5)
 
 
@@ -311,8 +311,8 @@ def test_a_run_is_refused_if_it_is_newer_or_holds_code(cli, ecg):
     with pytest.raises(SystemExit, match=r"best\.pt is damaged, or holds more than tensors"):
         cli("evaluate", "run")
     config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace("format: 2", "format: 3"))
-    with pytest.raises(SystemExit, match="has format 3"):
+    config.write_text(config.read_text().replace("format: 3", "format: 4"))
+    with pytest.raises(SystemExit, match="has format 4"):
         cli("evaluate", "run")
 
 

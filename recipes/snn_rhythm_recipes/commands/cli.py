@@ -18,7 +18,7 @@ app = typer.Typer(
 TaskName = Annotated[str, Argument(metavar="TASK", help="One of those that `list` shows.")]
 Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as optim.lr=0.01.")]
 RunFolder = Annotated[Path, Argument(metavar="RUN_DIR")]
-Data = Annotated[Path | None, Option(help="The folder that holds the dataset, or a manifest.")]
+Data = Annotated[Path | None, Option(help="The folder that holds the dataset, a manifest, or a table of signals.")]
 Preset = Annotated[str | None, Option(help="tuned (the default) or paper; for psmnist, also best.")]
 Family = Annotated[
     str | None, Option("--model", help="The model family, such as ffsnn or asrnn, or your own FILE.py:CLASS.")
@@ -119,7 +119,7 @@ def evaluate(run: RunFolder, data: Data = None, device: Device = None, code: Run
 
 @app.command()
 def predict(run: RunFolder, files: Annotated[list[str], Argument(metavar="FILE...")], code: RunCode = None) -> None:
-    """Label files with a run's best network, as CSV on standard output."""
+    """Give a run's classes, values or forecast for files, as CSV on standard output."""
     from snn_rhythm_recipes.training.prediction import print_predictions
 
     print_predictions(run, files, code)

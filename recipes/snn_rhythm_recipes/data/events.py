@@ -125,7 +125,7 @@ def column_order(rows: np.ndarray) -> tuple[int, ...] | None:
         return None
     columns = rows.T.astype(np.float64)
     rises = (np.diff(columns) >= 0).all(axis=1) & (columns[:, -1] > columns[:, 0])
-    is_polarity = np.isin(columns, (-1, 0, 1)).all(axis=1)
+    is_polarity = [np.isin(column, (-1, 0, 1)).all() for column in columns]
     is_place = ((columns >= 0) & (columns == np.rint(columns))).all(axis=1)
     fitting = [
         (t, p, y, x)

@@ -115,10 +115,12 @@ def reading(path: object) -> Iterator[None]:
         raise RecipeError(f"cannot read {path}, which may be truncated or of another kind: {error}") from error
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, characters: int = -1) -> str:
+    """All of it, or so many `characters`."""
     with reading(path):
         try:
-            return path.read_text(encoding="utf-8-sig")
+            with path.open(encoding="utf-8-sig") as file:
+                return file.read(characters)
         except UnicodeDecodeError:
             raise RecipeError(f"{path} is not UTF-8 text; save it in that encoding (Excel: CSV UTF-8)") from None
 

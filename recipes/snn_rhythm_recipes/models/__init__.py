@@ -13,12 +13,13 @@ _CHANNELS = (8, 16)
 
 
 class Classifier(nn.Module):
-    """[T, B, ...] to logits [B, classes]. `net` gives the outputs step by step.
+    """[T, B, ...] to logits [B, classes].
 
     Args:
-        layers: Of `net`.
-        config: Gives the engine and the pooling over time.
-        skip: How many first steps the pooling leaves out.
+        layers: Of `net`, which ends in the pooling over time.
+        config: Gives the engine and the pooling.
+        skip: How many first steps the pooling leaves out, if all samples are longer. `sr.Pool` takes every step, so
+            the pooling is then no part of `net`, but follows it as `late_pool`.
         order: A permutation of the steps, applied to the input.
     """
 
@@ -26,22 +27,29 @@ class Classifier(nn.Module):
 
     def __init__(self, layers: list[nn.Module], config: Config, skip: int = 0, order: Tensor | None = None) -> None:
         super().__init__()
-        self.net = sr.Sequential(*layers, engine=config.engine)
-        self.pooling, self.skip = config.model.pooling, skip
+        pool, self.skip, self._layers = pooling(config.model.pooling), skip, len(layers)
+        self.net = sr.Sequential(*layers, *([] if skip else pool), engine=config.engine)
+        self.late_pool = pool if skip else None
         self.register_buffer("order", order)
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """`lengths`, [B], are the steps of each sample before its padding."""
-        return pooled(self.net(x if self.order is None else x[self.order], lengths), self.pooling, lengths, self.skip)
+        y = self.net(x if self.order is None else x[self.order], lengths)
+        if self.late_pool is None:
+            return y
+        skip = self.skip * bool(self.skip < (len(y) if lengths is None else lengths.min()))
+        return self.late_pool(y[skip:], None if lengths is None else lengths - skip)
+
+    def unpool(self) -> None:
+        """From now on it gives the outputs of each step, [T, B, classes]."""
+        del self.net[self._layers :]
+        self.late_pool = None
 
 
-def pooled(y: Tensor, pooling: str, lengths: Tensor | None = None, skip: int = 0) -> Tensor:
-    """[T, B, classes] to [B, classes], over each sample's own steps. `skip` holds only if all are longer."""
-    if 0 < skip < (len(y) if lengths is None else lengths.min()):
-        y, lengths = y[skip:], None if lengths is None else lengths - skip
-    if pooling == "softmax-sum":
-        return sr.Pool("sum")(y.softmax(dim=-1), lengths)
-    return sr.Pool("last" if pooling == "last" else "mean")(y, lengths)
+def pooling(kind: str) -> sr.Sequential:
+    """The layers that take [T, B, classes] to [B, classes], for a `model.pooling`."""
+    layers = [sr.FoldTime(nn.Softmax(dim=-1)), sr.Pool("sum")] if kind == "softmax-sum" else [sr.Pool(kind)]  # type: ignore[arg-type]
+    return sr.Sequential(*layers, engine="reference")
 
 
 def hidden_layers(config: Config, inputs: int, length: int | None = None) -> list[nn.Module]:

@@ -12,14 +12,17 @@ from pydantic import PositiveInt
 
 from snn_rhythm_recipes.config import Section
 from snn_rhythm_recipes.data import audio, events
-from snn_rhythm_recipes.data.arrays import ARRAY_ENDINGS, read_array
+from snn_rhythm_recipes.data.arrays import ARRAY_ENDINGS, read_array, time_axis_of
 from snn_rhythm_recipes.data.files import reading
+from snn_rhythm_recipes.data.tables import Table
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.own_data.layout import require_small
+from snn_rhythm_recipes.own_data.columns import Columns
+from snn_rhythm_recipes.own_data.layout import is_table, require_small
+from snn_rhythm_recipes.own_data.logs import LogReader
+from snn_rhythm_recipes.own_data.options import DataOptions, Kind
 from snn_rhythm_recipes.own_data.samples import AUDIO_ENDINGS, Source
+from snn_rhythm_recipes.own_data.series import Pair, Series
 from snn_rhythm_recipes.support.progress import progress
-
-Kind = Literal["audio", "events", "arrays"]
 
 _BANDS, _LARGEST_SIDE = 40, 40
 _STEP_US, _FEWEST_STEPS, _MOST_STEPS = 10_000, 30, 100
@@ -28,11 +31,13 @@ _MEL = audio.mel_options("hann", 480, audio.RATE / 2)
 
 
 class Encoding(Section):
-    kind: Kind
+    kind: Kind | Literal["tables"]
     max_steps: PositiveInt
     mean: tuple[float, ...] = ()
     deviation: tuple[float, ...] = ()
     """Of the training set, for each feature or channel. Empty where the input is left as it is."""
+    window: PositiveInt | None = None
+    """The steps of a sample, where samples are cut from longer series."""
 
     is_cached: ClassVar[bool] = True
 
@@ -41,8 +46,17 @@ class Encoding(Section):
         """Of one step."""
         raise NotImplementedError
 
+    @property
+    def has_many_samples(self) -> bool:
+        """Whether a file can hold more than one."""
+        return self.window is not None
+
+    def places_of(self, names: Sequence[str]) -> list[int]:
+        """Of the features with these names."""
+        return [int(name) for name in names]
+
     def read(self, source: Source) -> np.ndarray:
-        """float32 [T, *shape], not yet standardised."""
+        """[T, *shape], not yet standardised."""
         raise NotImplementedError
 
     def augmented(self, x: np.ndarray, rng: np.random.Generator, may_stretch: bool) -> np.ndarray:
@@ -50,10 +64,11 @@ class Encoding(Section):
         return x
 
     def standardised(self, x: np.ndarray) -> np.ndarray:
-        if not self.mean:
-            return x
-        mean, deviation = np.array([self.mean, self.deviation], np.float32).reshape(2, -1, *[1] * (x.ndim - 2))
-        return (x - mean) / deviation
+        """As float32, which comes last since it would lose a small signal on a large offset."""
+        if self.mean:
+            mean, deviation = np.array([self.mean, self.deviation], x.dtype).reshape(2, -1, *[1] * (x.ndim - 2))
+            x = (x - mean) / deviation
+        return x.astype(np.float32, copy=False)
 
     def exported(self) -> dict[str, Any]:
         """For `Task.input_encoding`."""
@@ -67,7 +82,8 @@ class Encoding(Section):
 
     def _require_steps(self, source: Source, steps: int) -> None:
         if steps > self.max_steps:
-            raise RecipeError(f"{source} makes {steps} steps, and data.max_steps is {self.max_steps}")
+            advice = "; data.window cuts a long table" * (self.kind == "tables")
+            raise RecipeError(f"{source} makes {steps} steps, and data.max_steps is {self.max_steps}{advice}")
 
 
 class AudioEncoding(Encoding):
@@ -150,8 +166,10 @@ class EventEncoding(Encoding):
 class ArrayEncoding(Encoding):
     """[steps, ...] as it is stored. A single axis is the steps of one feature."""
 
-    kind: Kind = "arrays"
+    kind: Kind | Literal["tables"] = "arrays"
     features: tuple[PositiveInt, ...]
+    time_axis: Literal[0, 1] = 0
+    """1 for arrays that are stored as [features, steps]."""
 
     is_cached = False
 
@@ -160,18 +178,74 @@ class ArrayEncoding(Encoding):
         return self.features
 
     def __str__(self) -> str:
-        return f"arrays of [steps, {', '.join(map(str, self.features))}]"
+        sizes = ", ".join(map(str, self.features))
+        return f"arrays of [{sizes}, steps], turned time first" if self.time_axis else f"arrays of [steps, {sizes}]"
 
     def read(self, source: Source) -> np.ndarray:
-        x = _steps(source)
+        self._require_steps(source, len(x := self.whole(source)))
+        return x
+
+    def whole(self, source: Source) -> np.ndarray:
+        """As `read`, at any length."""
+        x = _steps(source, 0 if isinstance(source, Pair) and source.is_time_first else self.time_axis)
         if x.shape[1:] != self.features:
             raise RecipeError(f"{source} has the shape {list(x.shape)}, where the others are {self}, time first")
-        self._require_steps(source, len(x))
-        with np.errstate(over="ignore"):
-            x = np.array(x, np.float32)
-        if not np.isfinite(x).all():
+        x = np.array(x, np.result_type(x.dtype, np.float32), order="C")
+        if not (np.abs(x) <= np.finfo(np.float32).max).all(where=~np.isnan(x) | (self.kind != "tables")):
             raise RecipeError(f"{source} holds NaN or infinite values")
         return x
+
+
+class TableEncoding(ArrayEncoding):
+    """A table's rows as steps. A missing value takes the one before it, and at the start the training set's mean."""
+
+    kind: Kind | Literal["tables"] = "tables"
+    columns: Columns | None = None
+    """None for the UCR and UEA archives' files."""
+    decimal: Literal["point", "comma"] | None = None
+
+    @property
+    def options(self) -> DataOptions:
+        return DataOptions(decimal=self.decimal)
+
+    @property
+    def has_many_samples(self) -> bool:
+        return super().has_many_samples or self.columns is None or bool(self.columns.recording)
+
+    def __str__(self) -> str:
+        count = self.features[0]
+        return f"tables of {count} feature{'s' * (count > 1)}" + f", in windows of {self.window} rows" * bool(
+            self.window
+        )
+
+    def places_of(self, names: Sequence[str]) -> list[int]:
+        return [self.columns.features.index(name) for name in names] if self.columns else []
+
+    def series(self, path: Path, keeps_targets: bool = False) -> list[Series]:
+        """A log with the training data's features. Its other columns may be absent."""
+        if self.columns is None:
+            raise RecipeError(f"{path} holds a sample in each row, and `predict` reads such files")
+        columns = self.columns.model_copy(update={"split": ()} | ({} if keeps_targets else {"targets": ()}))
+        options = self.options.model_copy(update={"classes": False})
+        return LogReader(columns, options).read(Table.open(path, options.decimal_mark))
+
+    def whole(self, source: Source) -> np.ndarray:
+        if isinstance(source, Path) and is_table(source):
+            series, *others = self.series(source)
+            if others:
+                raise RecipeError(f"{source} holds several recordings, and `predict` reads such files")
+            source = series.whole().pair()
+        return super().whole(source)
+
+    def standardised(self, x: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(filled(super().standardised(x)))
+
+
+def filled(x: np.ndarray) -> np.ndarray:
+    """[T, features], with each NaN replaced by the last number before it, if there is one."""
+    if not (is_missing := np.isnan(x)).any():
+        return x
+    return np.take_along_axis(x, np.maximum.accumulate(np.where(is_missing, 0, np.arange(len(x))[:, None])), axis=0)
 
 
 def has_frames(shape: tuple[int, ...]) -> bool:
@@ -181,7 +255,7 @@ def has_frames(shape: tuple[int, ...]) -> bool:
 
 def restored(stored: dict[str, Any]) -> Encoding:
     classes: dict[Any, type[Encoding]] = {"audio": AudioEncoding, "events": EventEncoding, "arrays": ArrayEncoding}
-    return classes[stored["kind"]].model_validate(stored)
+    return classes.get(stored["kind"], TableEncoding).model_validate(stored)
 
 
 def choose(
@@ -190,13 +264,15 @@ def choose(
     step_ms: float | None,
     max_steps: int,
     time_unit: events.TimeUnit | None = None,
+    time_axis: Any = None,
 ) -> Encoding:
     """The encoding that suits the sources, without its statistics."""
     kind = kind or _kind_of(sources)
     if kind == "audio":
         return AudioEncoding(max_steps=max_steps)
     if kind == "arrays":
-        return ArrayEncoding(max_steps=max_steps, features=_steps(sources[0]).shape[1:])
+        axis: Any = time_axis_of(map(_array, sources)) if time_axis is None else time_axis
+        return ArrayEncoding(max_steps=max_steps, features=_steps(sources[0], axis).shape[1:], time_axis=axis)
     recordings = (_events(source, time_unit) for source in progress(sources, "measuring"))
     extents = np.array([(found.y.max() + 1, found.x.max() + 1, np.ptp(found.t) + 1) for found in recordings])
     sensor, duration = (int(extents[:, 0].max()), int(extents[:, 1].max())), np.median(extents[:, 2])
@@ -232,25 +308,25 @@ def _kind_of(sources: Sequence[Source]) -> Kind:
 
 def _array(source: Source) -> np.ndarray:
     if not isinstance(source, Path):
-        return source.pair()[0]
+        return source.pair().x
     if source.suffix.lower() not in ARRAY_ENDINGS:
         raise RecipeError(f"{source} is not a .npy or .npz array, as the other recordings are")
     return read_array(source)
 
 
-def _steps(source: Source) -> np.ndarray:
+def _steps(source: Source, time_axis: int) -> np.ndarray:
     x = _array(source)
     if x.dtype.kind not in "biuf" or not x.ndim or not x.size:
         raise RecipeError(
             f"{source} must be an array of real numbers, [steps, features], got {x.dtype} {list(x.shape)}"
         )
-    return x[:, None] if x.ndim == 1 else x
+    return x[:, None] if x.ndim == 1 else x.swapaxes(0, time_axis)
 
 
 def _events(source: Source, unit: events.TimeUnit | None) -> events.Events:
     with reading(source):
         found = (
-            events.read_events(source, unit) if isinstance(source, Path) else events.events_from(source.pair()[0], unit)
+            events.read_events(source, unit) if isinstance(source, Path) else events.events_from(source.pair().x, unit)
         )
     if not len(found.t):
         raise RecipeError(f"{source} holds no events")

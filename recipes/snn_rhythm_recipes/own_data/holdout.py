@@ -1,13 +1,17 @@
 """Classes and splits, such that no group and no recording lies in two splits."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import networkx as nx
 import numpy as np
 
+from snn_rhythm_recipes.data.cells import as_number, decimal_mark
 from snn_rhythm_recipes.data.files import folded
 from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.own_data.columns import is_class_heading
 from snn_rhythm_recipes.own_data.samples import SPLITS, Inventory, Sample
+from snn_rhythm_recipes.own_data.targets import Target, are_classes
 
 
 def settle_classes(inventory: Inventory, match_case: bool) -> list[str]:
@@ -22,8 +26,32 @@ def settle_classes(inventory: Inventory, match_case: bool) -> list[str]:
     names = {label: alike[0] for alike in spellings.values() for label in alike}
     for sample in inventory.samples:
         sample.label = names[sample.label]
-    # Whole numbers by value, so that the tenth output of a user's module is class 10.
-    return sorted(set(names.values()), key=lambda name: (len(name) if name.isdecimal() else np.inf, folded(name), name))
+    return in_order(names.values())
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Whole numbers go by value, so that the tenth output of a user's module is class 10."""
+    return sorted(set(names), key=lambda name: (len(name) if name.isdecimal() else np.inf, folded(name), name))
+
+
+def settle_target(inventory: Inventory, has_classes: bool | None) -> None:
+    """Turns labels that are numbers to estimate into `values`. Those of a manifest's further columns are there."""
+    names, cells = inventory.headings or ("value",), [[sample.label, *sample.values] for sample in inventory.samples]
+    decimal = decimal_mark({cell for row in cells for cell in row}, ";") or "."
+    numbers = [[as_number(cell, decimal) for cell in row] for row in cells]
+    if has_classes is None:
+        known = [number for number, *_ in numbers if number is not None]
+        is_text = 2 * len(known) <= len(numbers) or not inventory.headings
+        has_classes = len(names) == 1 and (is_text or are_classes(set(known), is_class_heading(names[0])))
+    if has_classes and len(names) > 1:
+        raise RecipeError("data.target must name one column, since it holds classes")
+    if has_classes:
+        return
+    for sample, row, values in zip(inventory.samples, cells, numbers, strict=True):
+        if None in values:
+            raise RecipeError(f"{sample.source} has the target {row[values.index(None)]!r}, which is no number")
+        sample.label, sample.values = "", values
+    inventory.target = Target(kind="values", names=names)
 
 
 def divide(inventory: Inventory, validation: float, test: float, allow_copies: bool = False) -> dict[str, list[Sample]]:
@@ -46,6 +74,8 @@ def divide(inventory: Inventory, validation: float, test: float, allow_copies: b
             parts[name] = [sample for unit in held for sample in unit]
     parts["train"] = [sample for unit in pool for sample in unit]
 
+    if not parts["train"]:
+        raise RecipeError("there are no samples to train on")
     if untrained := sorted({sample.label for sample in samples} - counts.keys()):
         raise RecipeError(f"the class {untrained[0]!r} has no training sample")
     if not parts["validation"]:
@@ -69,7 +99,7 @@ def _telling_contents(inventory: Inventory) -> set[str]:
         if sample.digest:
             labels[sample.digest].add(sample.label)
             contents[sample.label][sample.digest] += 1
-    if patterns := {label for label, counts in contents.items() if len(counts) == 1 and counts.total() > 2}:
+    if patterns := {label for label, counts in contents.items() if len(counts) == 1 and counts.total() > 2 and label}:
         inventory.notes.append(f"all files of the class {min(patterns)!r} are the same, so its score shows only memory")
     return {digest for digest, own in labels.items() if len(own) == 1 and not own & patterns}
 

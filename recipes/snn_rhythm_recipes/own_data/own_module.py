@@ -1,4 +1,4 @@
-"""A user's own module, as a classifier of padded batches."""
+"""A user's own module, as a network for padded batches."""
 
 import copy
 import inspect
@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 import snn_rhythm as sr
+from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.models import pooled
+from snn_rhythm_recipes.models import pooling
 from snn_rhythm_recipes.models.families import OwnModule
+from snn_rhythm_recipes.own_data.targets import Target
 from snn_rhythm_recipes.settings.user_code import failure
+from snn_rhythm_recipes.support.seeding import seeded
 
 
 def construct(code: Any, settings: OwnModule, shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -32,7 +35,7 @@ def construct(code: Any, settings: OwnModule, shape: tuple[int, ...], classes: i
     if len(free) not in (0, 2):
         raise RecipeError(
             f"{settings.name} needs {', '.join(free)}. Two parameters are filled in, with the number of input features "
-            f"or channels ({shape[0]}) and of classes ({classes}); give others as model.arguments.{free[-1]}=..."
+            f"or channels ({shape[0]}) and of outputs ({classes}); give others as model.arguments.{free[-1]}=..."
         )
     try:
         module = code(**dict(zip(free, (shape[0], classes), strict=False)), **settings.arguments)
@@ -48,18 +51,18 @@ def lengths_of(x: Tensor, lengths: Tensor | None) -> Tensor:
     return torch.full(x.shape[1:2], len(x), device=x.device) if lengths is None else lengths
 
 
-class OwnClassifier(nn.Module):
-    """[T, B, ...] to logits [B, classes], by a `module` that gives logits, or outputs for each step.
+class OwnNetwork(nn.Module):
+    """[T, B, ...] to [B, outputs], by a `module` that gives that, or outputs for each step.
 
-    The module is shown padding only if it takes `lengths`, or is known not to look ahead. Otherwise the samples of
-    each length run apart.
+    Where the target has a value or a class for each step, it gives [T, B, outputs]. The module is shown padding only
+    if it takes `lengths`, or is known not to look ahead. Otherwise the samples of each length run apart.
     """
 
-    def __init__(self, module: nn.Module, settings: OwnModule, classes: int) -> None:
+    def __init__(self, module: nn.Module, settings: OwnModule, size: int, target: Target) -> None:
         super().__init__()
-        self.module, self.settings, self.classes = module, settings, classes
+        self.module, self.settings, self.size, self.target = module, settings, size, target
         self.takes_lengths = list(inspect.signature(module.forward).parameters)[1:2] == ["lengths"]
-        self.pooling, self.skip = settings.pooling, 0
+        self.pool = None if target.per_step else pooling(settings.pooling)
         self.is_causal = False
         """Whether it gives an output for each step, which later steps do not change."""
 
@@ -73,44 +76,85 @@ class OwnClassifier(nn.Module):
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         lengths = lengths_of(x, lengths)
         if self.takes_lengths or self.is_causal:
-            return self._logits(x, lengths)
+            return self._answers(x, lengths)
         groups = (lengths == length for length in lengths.unique())
-        parts = [self._logits(x[: int(lengths[group][0]), group], lengths[group]) for group in groups]
-        return torch.cat(parts)[lengths.argsort(stable=True).argsort()]
+        parts = [self._answers(x[: int(lengths[group][0]), group], lengths[group]) for group in groups]
+        if self.target.per_step:
+            parts = [nn.functional.pad(y, (0, 0, 0, 0, 0, len(x) - len(y))) for y in parts]
+        return torch.cat(parts, dim=-2)[..., lengths.argsort(stable=True).argsort(), :]
+
+    def unpool(self) -> None:
+        """From now on it gives the outputs of each step, if the module does."""
+        self.pool = None
 
     def outputs(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The module's own: [B, classes] or [steps, B, classes]."""
+        """The module's own: [B, outputs] or [steps, B, outputs]."""
         sr.reset(self.module)
         y = self.module(*self.arguments(x, lengths))
         y = y[0] if isinstance(y, tuple) else y
         y = torch.stack(y, dim=int(self.settings.batch_first)) if isinstance(y, list) else y
         if isinstance(y, Tensor) and y.ndim in (2, 3):
             outputs = self.arranged(y) if y.ndim == 3 else y
-            if outputs.shape[-2:] == (x.shape[1], self.classes):
+            wanted = (len(x), x.shape[1], self.size)[not self.target.per_step :]
+            if outputs.shape[-len(wanted) :] == wanted:
                 return outputs
+        what = f"[batch, {self.size} {self.target.kind}]{',' if self.target.per_step else ', or that'} for each step"
         raise RecipeError(
-            f"{self.settings.name} must give [batch, {self.classes} classes], or that for each step; for an input of "
-            f"{list(self.arranged(x).shape)} it gave {list(y.shape) if isinstance(y, Tensor) else type(y).__name__}"
+            f"{self.settings.name} must give {what}; for an input of {list(self.arranged(x).shape)} "
+            f"it gave {list(y.shape) if isinstance(y, Tensor) else type(y).__name__}"
         )
 
+    def try_out(self, x: Tensor, config: Config) -> bool:
+        """Raises unless the module suits the data and the settings. Returns whether it has proved to be causal."""
+        name = self.settings.name
+        try:
+            with torch.no_grad():
+                y = self.eval().outputs(x)
+        except RecipeError:
+            raise
+        except Exception as error:
+            axes = "batch, steps" if self.settings.batch_first else "steps, batch"
+            raise RecipeError(
+                f"{name} failed on an input of [{axes}, ...] = {list(self.arranged(x).shape)}, with {failure(error)}"
+            ) from error
+        if y.ndim == 2:
+            config.refuse("model.pooling", f"{name} gives logits, not outputs for each step")
+        sr.reset(self.train())
+        looks_ahead = self._looks_ahead(x)
+        if looks_ahead and self.target.horizon:
+            raise RecipeError(
+                f"{name} cannot forecast: its output at a step depends on later steps, which it would see"
+            )
+        return looks_ahead is False
+
     @torch.no_grad()
-    def proves_causal(self, x: Tensor) -> bool:
-        """Whether, in training, its first outputs stay the same when the rest of `x` changes or is cut off."""
+    def _looks_ahead(self, x: Tensor) -> bool | None:
+        """Whether, in training, its first outputs follow a change or a cut in the rest of `x`. None if that is open."""
         half, trial = len(x) // 2, copy.deepcopy(self).train()
         for part in trial.modules():
             if isinstance(part, nn.Dropout | nn.Dropout1d | nn.Dropout2d):
                 part.eval()
-        changed = torch.cat([x[:half], 10 * x[half:].abs().max() * torch.randn_like(x[half:])])
-        try:
-            whole, other, cut = (trial.outputs(each) for each in (x, changed, x[:half]))
-        except Exception:  # Such a module takes one length only.
-            return False
-        if whole.ndim != 3 or (len(whole), len(cut)) != (len(x), half) or torch.equal(whole, other):
-            return False  # A silent module proves nothing.
-        return all(torch.allclose(whole[:half], y[:half], atol=1e-5) for y in (other, cut))
 
-    def _logits(self, x: Tensor, lengths: Tensor) -> Tensor:
+        def outputs(x: Tensor) -> Tensor:
+            with seeded(0):  # So that the module's own noise is not taken for an effect.
+                return trial.outputs(x)
+
+        whole, other = (
+            outputs(x),
+            outputs(torch.cat([x[:half], 10 * x[half:].abs().max() * torch.randn_like(x[half:])])),
+        )
+        if whole.ndim != 3 or len(whole) != len(x) or torch.equal(whole, other):
+            return None  # A silent module proves nothing.
+        if not torch.allclose(whole[:half], other[:half], atol=1e-5):
+            return True
+        try:
+            cut = outputs(x[:half])
+        except Exception:  # Such a module takes one length only.
+            return None
+        return False if len(cut) == half and torch.allclose(whole[:half], cut, atol=1e-5) else None
+
+    def _answers(self, x: Tensor, lengths: Tensor) -> Tensor:
         y = self.outputs(x, lengths)
         if y.ndim == 3 and len(y) != len(x) and (lengths != len(x)).any():
             raise RecipeError(f"{self.settings.name} takes lengths, so it must give logits, or an output for each step")
-        return y if y.ndim == 2 else pooled(y, self.pooling, lengths if len(y) == len(x) else None, self.skip)
+        return y if y.ndim == 2 or self.pool is None else self.pool(y, lengths if len(y) == len(x) else None)

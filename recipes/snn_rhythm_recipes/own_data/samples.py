@@ -1,9 +1,8 @@
-"""Labelled samples, and the lists of them that folders, manifests and datasets give."""
+"""Samples with their targets, and the lists of them that folders, tables and datasets give."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +11,16 @@ from snn_rhythm_recipes.data.arrays import ARRAY_ENDINGS
 from snn_rhythm_recipes.data.audio import AUDIO_FILES
 from snn_rhythm_recipes.data.events import EVENT_ENDINGS
 from snn_rhythm_recipes.data.files import folded, reading
+from snn_rhythm_recipes.data.tables import TABLE_ENDINGS
 from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.own_data.series import Pair, Window
+from snn_rhythm_recipes.own_data.targets import Target
+
+if TYPE_CHECKING:
+    from snn_rhythm_recipes.own_data.columns import Columns
 
 AUDIO_ENDINGS = tuple(pattern[1:] for pattern in AUDIO_FILES)
-ENDINGS = (*AUDIO_ENDINGS, *EVENT_ENDINGS, *ARRAY_ENDINGS)
+ENDINGS = (*AUDIO_ENDINGS, *EVENT_ENDINGS, *ARRAY_ENDINGS, *TABLE_ENDINGS)
 SPLITS = ("train", "validation", "test")
 _SPLIT_WORDS = {
     word + suffix: split
@@ -37,30 +42,32 @@ class DatasetItem(NamedTuple):
     def __str__(self) -> str:
         return f"item {self.place} of the {self.split} dataset"
 
-    def pair(self) -> tuple[np.ndarray, Any]:
+    def pair(self) -> Pair:
+        """The target is None if the item is an input alone."""
         with reading(self):
             item = self.dataset[self.place]
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise RecipeError(f"{self} must be a pair of an input and a label")
-        x, label = (part.detach().cpu().numpy() if isinstance(part, torch.Tensor) else part for part in item)
-        if np.size(label) != 1 or (np.asarray(label).dtype.kind == "f" and not float(np.ravel(label)[0]).is_integer()):
-            raise RecipeError(f"{self} must have one class as its label, a whole number or a name")
-        label = np.ravel(label)[0].item()
-        return np.asarray(x), label if isinstance(label, str) else int(label)
+            parts = item if isinstance(item, tuple | list) else [item]
+            if len(parts) not in (1, 2):
+                raise RecipeError(f"{self} must be a pair of an input and a target")
+            x, *y = (np.asarray(part.detach().cpu() if isinstance(part, torch.Tensor) else part) for part in parts)
+        return Pair(x, y[0] if y else None, str(self))
 
 
-Source = Path | DatasetItem
+Source = Path | DatasetItem | Window | Pair
 
 
 @dataclass(slots=True)
 class Sample:
     source: Source
     label: str
+    """Empty unless the target is one class."""
     split: str | None = None
     group: str | None = None
     """Samples of one group, such as a speaker's, stay in one split."""
     digest: str = ""
     """Of a file's content."""
+    values: Any = ()
+    """The target, where it is values for the whole sample. Of a dataset's item it is a digest of the target."""
 
 
 @dataclass
@@ -70,31 +77,18 @@ class Inventory:
     """What the user should know about how they were found."""
     classes: list[str] | None = None
     """In their order, where the source has one."""
+    target: Target = field(default_factory=Target)
+    codes: dict[Any, str] = field(default_factory=dict)
+    """Where each step has a class, the one that each stored number stands for."""
+    headings: tuple[str, ...] = ()
+    """Those of a manifest's targets."""
+    unlabelled: list[str] = field(default_factory=list)
+    """The rows of a manifest whose label is a word such as n/a."""
+    columns: "Columns | None" = None
+    window: int | None = None
+    """The roles in the tables of signals, and the rows that make a sample."""
 
 
 def split_named(name: str) -> str | None:
     """The split that a folder's name, a file's or a cell stands for."""
     return _SPLIT_WORDS.get("".join(filter(str.isalnum, folded(name))))
-
-
-def list_datasets(datasets: Any) -> Inventory:
-    """From a `Dataset`, or a mapping from the splits' names to them."""
-    samples, labels = [], []
-    parts = datasets if isinstance(datasets, Mapping) else {"train": datasets}
-    for name, dataset in parts.items():
-        if (split := split_named(str(name))) is None:
-            raise RecipeError(f"the datasets must be named train, validation and test, got {name!r}")
-        if isinstance(dataset, Path | torch.utils.data.IterableDataset) or not hasattr(dataset, "__getitem__"):
-            raise RecipeError(f"expected a task's name, or a Dataset with a length and indices, got {dataset!r}")
-        for place in range(len(dataset)):
-            samples.append(Sample(item := DatasetItem(dataset, place, split), "", split))
-            labels.append(item.pair()[1])
-    names: Any = next((dataset.classes for dataset in parts.values() if hasattr(dataset, "classes")), [])
-    order = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
-    is_named = isinstance(names, list | tuple) and all(label in range(len(names)) for label in order)
-    named = {label: str(names[label] if is_named else label) for label in order}
-    if len(set(named.values())) < len(named):
-        named = {label: str(label) for label in order}
-    for sample, label in zip(samples, labels, strict=True):
-        sample.label = named[label]
-    return Inventory(samples, classes=list(dict.fromkeys(named.values())))

@@ -15,9 +15,9 @@ from snn_rhythm.analysis import plots
 from snn_rhythm.gating.registry import named_neurons
 from snn_rhythm_recipes.report.sides import Contender, SpreadCurves
 from snn_rhythm_recipes.report.subject import ADDED_TO_INPUT, PERCENT_PER_LEVEL
-from snn_rhythm_recipes.task import Task
+from snn_rhythm_recipes.task import Answers, Task
 
-_SHOWN_STEPS, _SHOWN_NEURONS = 200, 64
+_SHOWN_STEPS, _SHOWN_NEURONS, _SHOWN_POINTS, _NAMED_CLASSES = 200, 64, 3000, 25
 _COLOURS = ("#1f66b3", "#d9730d")
 _PERTURBATIONS = {
     "gaussian": ("Gaussian noise", "deviation"),
@@ -87,6 +87,46 @@ def draw_claims(sides: Sequence[Contender]) -> Figure:
     energy.set(ylabel="estimated energy per sample (µJ)")
     gradient.set(xlabel="step", ylabel="gradient at the first layer, mean |dL/dU|")
     return figure
+
+
+def draw_answers(sides: Sequence[Contender]) -> Figure:
+    """A column for each side: its confusion matrix, or its values against the truth and, for steps, over time."""
+    found, labels = [side.seeds[0].answers or Answers(np.empty(0), np.empty(0)) for side in sides], sides[0].task.labels
+    rows = 1 + found[0].are_steps
+    figure = Figure(figsize=(11, (5.5 if labels else 4) + 2.5 * (rows - 1)), layout="constrained")
+    columns = figure.subplots(rows, len(sides), squeeze=False, height_ratios=[4, 2.5][:rows]).T
+    for side, answers, colour, (ax, *below) in zip(sides, found, _COLOURS, columns, strict=False):
+        ax.set_title(side.name, loc="left")
+        if answers.name is None:
+            _draw_confusion(ax, answers, labels)
+            continue
+        shown = slice(None, None, -(-len(answers.truth) // _SHOWN_POINTS))
+        ax.scatter(answers.truth[shown], answers.given[shown], s=6, alpha=0.5, color=colour)
+        ax.axline((np.nanmean(answers.truth),) * 2, slope=1, color="black", linewidth=0.6)
+        ax.set_xlabel(f"true {answers.name}", parse_math=False)
+        ax.set(ylabel="predicted")
+        for trace in below:
+            trace.plot(answers.truth[: 2 * _SHOWN_STEPS], color="black", linewidth=0.8, label="true")
+            trace.plot(answers.given[: 2 * _SHOWN_STEPS], color=colour, linewidth=1.2, label="predicted")
+            trace.set(xlabel="step")
+            trace.legend(frameon=False)
+    return figure
+
+
+def _draw_confusion(ax: Axes, answers: Answers, labels: list[str]) -> None:
+    """Each row is shaded by its own shares, so that a rare class shows too."""
+    counts = np.zeros((len(labels), len(labels)), int)
+    np.add.at(counts, (answers.truth, answers.given), 1)
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    ax.set(xlabel="predicted class", ylabel="true class")
+    if len(labels) <= _NAMED_CLASSES:
+        names, size = [label[:20] for label in labels], min(10, 130 / len(labels))
+        ax.set_xticks(range(len(labels)), names, rotation=90, fontsize=size, parse_math=False)
+        ax.set_yticks(range(len(labels)), names, fontsize=size, parse_math=False)
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            ax.text(column, row, str(counts[row, column]), ha="center", va="center", fontsize=size, color=colour)
 
 
 def draw_robustness(

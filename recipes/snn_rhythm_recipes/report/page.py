@@ -31,6 +31,8 @@ def write_report(run: Path, control: Path | None, out: Path | None, data: Path |
         "claims": figures.draw_claims(sides),
         "robustness": figures.draw_robustness(sides, own, transfer),
     }
+    if sides[0].seeds[0].answers:
+        drawn["answers"] = figures.draw_answers(sides)
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )

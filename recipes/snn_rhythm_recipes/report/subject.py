@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from snn_rhythm import analysis
 from snn_rhythm.analysis.instrument import working_copy
-from snn_rhythm_recipes.data.splits import Batch, fingerprints
+from snn_rhythm_recipes.data.splits import Batch, Split, fingerprints, loader
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.task import Task
-from snn_rhythm_recipes.training.evaluation import load, open_run
+from snn_rhythm_recipes.task import Answers, Task
+from snn_rhythm_recipes.training.evaluation import load, mean_scores, open_run
 from snn_rhythm_recipes.training.run_folder import RunFolder
 
 # Counting and gradients keep every step's tensors, so they take fewer samples.
@@ -40,6 +40,7 @@ class Subject:
     """The splits' fingerprints."""
     batch: Batch
     few: Batch
+    validation: Split
 
     @classmethod
     def open(cls, path: Path, data: Path | None, samples: int, code: Any) -> "Subject":
@@ -49,7 +50,7 @@ class Subject:
         split = splits["validation"]
         chosen = np.random.default_rng(0).permutation(len(split))[: min(samples, split.batch_size or samples)]
         batch, few = (split.batch(part, np.random.default_rng(0)) for part in (chosen, chosen[:TRACED_SAMPLES]))
-        return cls(RunFolder(path), task, load(path, code=code), fingerprints(splits), batch, task.unpadded(few))
+        return cls(RunFolder(path), task, load(path, code=code), fingerprints(splits), batch, task.unpadded(few), split)
 
     @cached_property
     def result(self) -> dict[str, Any]:
@@ -65,16 +66,30 @@ class Subject:
             return self._score(working_copy(self.model), self.batch[0])
 
     @cached_property
+    def answers(self) -> Answers | None:
+        """Over the whole validation set, if the task gives any."""
+        parts = []
+        for batch in loader(self.validation, self.task.config):
+            with torch.no_grad():
+                if (part := self.task.answers(self.model, batch)) is None:
+                    return None
+            parts.append(part)
+        given, truth = (np.concatenate([part[at] for part in parts]) for at in (0, 1))  # type: ignore[type-var]
+        return parts[0]._replace(given=given, truth=truth)
+
+    @cached_property
     def gradient_flow(self) -> Tensor:
         """Into the first layer, [T], from the outputs of the last tenth of the steps alone."""
         model: Any = working_copy(self.model)
-        if hasattr(model, "pooling"):
-            model.pooling, model.skip = "mean", len(self.few[0]) * 9 // 10
-            flow = analysis.gradient_flow(
-                model, self.few[0], lambda logits: nn.functional.cross_entropy(logits, self.few[1])
-            )
-        else:
-            flow = analysis.gradient_flow(model, self.few[0], lambda y: y[len(y) * 9 // 10 :].square().mean())
+        has_one_class = hasattr(model, "unpool") and self.few[1].ndim == 1
+        if hasattr(model, "unpool"):
+            model.unpool()
+
+        def loss(y: Tensor) -> Tensor:
+            y = y[len(y) * 9 // 10 :] if y.ndim > 2 else y[None]
+            return nn.functional.cross_entropy(y.mean(dim=0), self.few[1]) if has_one_class else y.square().mean()
+
+        flow = analysis.gradient_flow(model, self.few[0], loss)
         return next(iter(flow.values())).detach()
 
     @property
@@ -105,6 +120,5 @@ class Subject:
         )
 
     def _score(self, model: nn.Module, x: Tensor) -> float:
-        scores = self.task.score(model, (x, *self.batch[1:]))
-        means = {name: float(total) / float(count) for name, (total, count) in scores.items() if count}
-        return self.task.summarise(means)[self.task.metric]
+        batch = (x, *self.batch[1:])
+        return mean_scores(self.task, lambda own: self.task.score(model, own), [batch], x.device)[self.task.metric]

@@ -6,7 +6,7 @@ from typing import Any
 
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.errors import RecipeError, unknown
-from snn_rhythm_recipes.settings.schemas import FORMAT, VARIANTS, applicable, checked, leaves, upgraded, variant
+from snn_rhythm_recipes.settings.schemas import VARIANTS, applicable, checked, leaves, upgraded, variant
 from snn_rhythm_recipes.support.yaml_text import Settings, read_yaml
 from snn_rhythm_recipes.task import task_class
 
@@ -39,7 +39,7 @@ def resolve(task: str, overrides: Mapping[str, Any], file: Path | None = None) -
 
     config = checked(_merged([preset, _no_layer_tables(recorded), recorded, user, chosen]))
     asked = leaves(user)
-    if version == FORMAT:
+    if version not in (None, 1):
         usual = leaves(checked(_merged([preset, user, chosen])).model_dump(mode="json"))
         asked |= {key: value for key, value in leaves(recorded).items() if usual.get(key) != value}
     config._given = frozenset(key for key, value in asked.items() if value is not None)

@@ -14,8 +14,9 @@ from snn_rhythm_recipes.task import task_class
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
-FORMAT = 2
-"""Of run folders. A config of format 1 lists the settings of every family and rule, used or not."""
+FORMAT = 3
+"""Of run folders. A config of format 1 lists the settings of every family and rule, used or not. A run of format 2
+on the user's data has a class for each sample, and no gains or lags."""
 VARIANTS = {"model": ("family", "ffsnn"), "rhythm": ("rule", "sample")}
 """The sections whose schema depends on one of their settings: that setting, and its default."""
 _IMPLIED_BY_FORMAT_1: dict[str, Settings] = {
@@ -59,9 +60,9 @@ def applicable(settings: Settings, chosen_by: Settings) -> Settings:
 
 def upgraded(settings: Settings, version: Any, source: object) -> Settings:
     """A run's settings of format `version`, as those of the present format."""
-    if version not in (1, FORMAT):
+    if version not in range(1, FORMAT + 1):
         raise RecipeError(f"{source} has format {version}, and this release reads formats 1 to {FORMAT}")
-    if version == FORMAT:
+    if version > 1:
         return settings
     settings = applicable(settings, settings)
     if implied := _IMPLIED_BY_FORMAT_1.get(str(settings.get("task"))):

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from torch import nn
 
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.files import MissingDataError
-from snn_rhythm_recipes.data.splits import Split, fingerprints, loader
+from snn_rhythm_recipes.data.splits import Batch, Split, fingerprints, loader
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.settings.user_code import adopt
 from snn_rhythm_recipes.support.seeding import seeded
-from snn_rhythm_recipes.task import Supplied, Task, task_class
+from snn_rhythm_recipes.task import Scores, Supplied, Task, task_class
 from snn_rhythm_recipes.training.run_folder import RunFolder, load_weights
 
 
@@ -34,9 +35,7 @@ def evaluate(run: str | Path, *, data: Any = None, device: str = "auto", code: A
     """
     task, splits = open_run(Path(run), data, code)
     model = load(run, code=code).to(pick_device(device))
-    return scores_of(
-        task, {name: score(task, model, splits[name]) for name in ("validation", "test") if name in splits}
-    )
+    return scores_of(task, model, splits, ("validation", "test"))
 
 
 def reopen(folder: RunFolder, data: Any, code: Any) -> tuple[Config, Supplied]:
@@ -57,7 +56,7 @@ def open_model(folder: RunFolder, code: Any = None) -> tuple[Task, nn.Module]:
     task.labels, weights = folder.read_labels(), folder.best_weights()
     with torch.random.fork_rng([]):
         model = task.build_model()
-    load_weights(model, weights)
+    load_weights(task, model, weights)
     return task, model.eval()
 
 
@@ -118,17 +117,34 @@ def pick_device(name: str) -> torch.device:
 def score(task: Task, model: nn.Module, split: Split) -> dict[str, float]:
     """The task's measures over a whole split, in float32 and evaluation mode."""
     was_training, device = model.training, next(model.parameters()).device
-    totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     model.eval()
-    for batch in loader(split, task.config):
-        for name, (total, count) in task.score(model, tuple(part.to(device) for part in batch)).items():
+    measures = mean_scores(task, lambda batch: task.score(model, batch), loader(split, task.config), device)
+    model.train(was_training)
+    return measures
+
+
+def mean_scores(
+    task: Task, scores: Callable[[Batch], Scores], batches: Iterable[Batch], device: torch.device | str
+) -> dict[str, float]:
+    """The task's measures, from the `scores` of these batches."""
+    totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for batch in batches:
+        for name, (total, count) in scores(tuple(part.to(device) for part in batch)).items():
             totals[name][0] += float(total)
             totals[name][1] += float(count)
-    model.train(was_training)
+    if not any(count for _, count in totals.values()):
+        raise RecipeError("a split has no target to score")
     return task.summarise({name: total / count for name, (total, count) in totals.items() if count})
 
 
-def scores_of(task: Task, measures: dict[str, dict[str, float]]) -> dict[str, Any]:
-    """The part of result.json that `evaluate` can compute again."""
+def scores_of(task: Task, model: nn.Module, splits: dict[str, Split], names: Iterable[str]) -> dict[str, Any]:
+    """The part of result.json that `evaluate` can compute again, for those of the splits `names` that there are."""
+    measures = {name: score(task, model, splits[name]) for name in names if name in splits}
     headline = {name: measures[name][task.metric] if name in measures else None for name in ("validation", "test")}
-    return {"task": task.config.task, "metric": task.metric, **headline, "measures": measures}
+    scores: dict[str, Any] = {"task": task.config.task, "metric": task.metric, **headline, "measures": measures}
+    if task.baseline:
+        scores["baseline"] = {"name": task.baseline} | {
+            name: mean_scores(task, task.score_baseline, loader(splits[name], task.config), "cpu")[task.metric]
+            for name in measures
+        }
+    return scores

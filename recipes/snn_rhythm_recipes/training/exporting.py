@@ -16,7 +16,8 @@ import snn_rhythm as sr
 from snn_rhythm.frontends.compiling import uncompiled
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.models import Classifier
-from snn_rhythm_recipes.own_data.own_module import OwnClassifier
+from snn_rhythm_recipes.own_data.differences import Differences, DifferencesStep
+from snn_rhythm_recipes.own_data.own_module import OwnNetwork
 from snn_rhythm_recipes.training.evaluation import open_model
 from snn_rhythm_recipes.training.run_folder import RunFolder, write_bytes
 
@@ -43,6 +44,8 @@ def export_run(run: Path, out: Path, code: Any = None) -> str:
         "labels": list(task.labels or task.classes),
         "encoding": encoding | ({} if order is None else {"order": order.tolist()}),
     }
+    if output := task.output_encoding():
+        about["target"] = output
     for key, value in about.items():
         exported.metadata_props.add(key=key, value=json.dumps(value))
 
@@ -70,18 +73,20 @@ def _trial_input(encoding: dict[str, Any], steps: int) -> Tensor:
 
 
 def _step_of(model: nn.Module, x: Tensor) -> Any:
-    if isinstance(model, Classifier):
-        return _PooledStep(sr.Step(model.net), model.pooling, model.skip)
-    if not isinstance(model, OwnClassifier):
+    if isinstance(model, OwnNetwork):
+        with torch.no_grad():
+            is_pooled = model.pool is not None and model.outputs(x).ndim == 3
+        return _Steps(sr.Step(_OwnOutputs(model)), *([sr.Step(model.pool)] if is_pooled and model.pool else []))
+    if not isinstance(model, Classifier):
         return sr.Step(model)
-    with torch.no_grad():
-        gives_logits = model.outputs(x).ndim == 2
-    step = sr.Step(_OwnOutputs(model))
-    return step if gives_logits else _PooledStep(step, model.pooling, model.skip)
+    front = getattr(model, "differences", None)
+    before = [DifferencesStep(front)] if isinstance(front, Differences) else []
+    after = [] if model.late_pool is None else [_Restarted(sr.Step(model.late_pool), model.skip)]
+    return _Steps(*before, sr.Step(model.net), *after)
 
 
 class _OwnOutputs(nn.Module):
-    def __init__(self, model: OwnClassifier) -> None:
+    def __init__(self, model: OwnNetwork) -> None:
         super().__init__()
         self.model, model.module = model, uncompiled(model.module)
 
@@ -89,22 +94,44 @@ class _OwnOutputs(nn.Module):
         return self.model.outputs(x)
 
 
-class _PooledStep(nn.Module):
-    """A step whose output is `models.pooled` of the steps so far."""
+class _Steps(nn.Module):
+    """Modules that are called as `sr.Step` is, one after another. They share the count of steps."""
 
-    def __init__(self, step: sr.Step, pooling: str, skip: int) -> None:
+    def __init__(self, *steps: nn.Module) -> None:
         super().__init__()
-        self.step, self.pooling, self.skip = step, pooling, skip
+        self.steps: Any = nn.ModuleList(steps)
+        self.sizes: list[int] = []
 
     def initial_state(self, x: Tensor) -> tuple[Tensor, ...]:
-        state = self.step.initial_state(x)
-        return *state, torch.zeros_like(self.step(x, *state)[0])
+        states = []
+        for step in self.steps:
+            states.append(step.initial_state(x))
+            x = step(x, *states[-1])[0].detach()
+        self.sizes = [len(state) - 1 for state in states]
+        return states[0][0], *(value for state in states for value in state[1:])
 
     def forward(self, x: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        t, (y, *new) = state[0], self.step(x, *state[:-1])
-        total = torch.where(t == self.skip, 0, state[-1]) + (y.softmax(-1) if self.pooling == "softmax-sum" else y)
-        mean = total / (t + 1 - torch.where(t < self.skip, 0, self.skip))
-        return {"last": y, "softmax-sum": total + 0}.get(self.pooling, mean), *new, total
+        t = state[0]
+        new: list[Tensor] = []
+        for step, size in zip(self.steps, self.sizes, strict=True):
+            x, _, *own = step(x, t, *state[1 + len(new) :][:size])
+            new += own
+        return x, t + 1, *new
+
+
+class _Restarted(nn.Module):
+    """A pooling's step, which forgets what it has gathered at the step `skip`."""
+
+    def __init__(self, step: sr.Step, skip: int) -> None:
+        super().__init__()
+        self.step, self.skip = step, skip
+
+    def initial_state(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.step.initial_state(x)
+
+    def forward(self, x: Tensor, t: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
+        kept = (torch.where(t == self.skip, 0, each) for each in sums)
+        return self.step(x, torch.where(t < self.skip, t, t - self.skip), *kept)
 
 
 def to_onnx(step: Any, x: Tensor) -> onnx.ModelProto:

@@ -15,6 +15,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
+import snn_rhythm as sr
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.files import reading
 from snn_rhythm_recipes.errors import RecipeError
@@ -87,6 +88,13 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
 
 
+def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
 def write_tensors(path: Path, content: Any) -> None:
     buffer = io.BytesIO()  # Writing for itself, PyTorch does not say that the disk is full.
     torch.save(content, buffer)
@@ -101,10 +109,13 @@ def read_tensors(path: Path) -> Any:
         raise RecipeError(f"{path} is damaged, or holds more than tensors and plain values") from error
 
 
-def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+def load_weights(task: Task, model: nn.Module, weights: dict[str, Tensor]) -> None:
     try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
+        if task.is_gated_by_weights:
+            sr.load_state_dict(model, weights)
+        else:
+            model.load_state_dict(weights)
+    except (RuntimeError, ValueError) as error:
         raise RecipeError(f"the run's weights do not fit this network. {error}") from error
 
 
@@ -224,10 +235,12 @@ class RunFolder:
             return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
 
     def write_history(self, history: list[dict[str, float]]) -> None:
-        with replacing(self.path / "metrics.csv") as draft, draft.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, list(history[0]))
-            writer.writeheader()
-            writer.writerows(history)
+        _write_rows(self.path / "metrics.csv", history)
+
+    def write_comparison(self, trial: sr.Comparison) -> None:
+        """The table by which the run's rhythm was chosen."""
+        rows = [each._asdict() | {"chosen": each is trial.winner} for each in trial.candidates]
+        _write_rows(self.path / "rhythms.csv", rows)
 
     def best_weights(self) -> dict[str, Tensor]:
         """Of the best epoch so far, by the validation metric."""

@@ -15,12 +15,14 @@ from snn_rhythm_recipes.settings.schemas import FORMAT, checked
 from snn_rhythm_recipes.settings.user_code import adopt, module_settings
 from snn_rhythm_recipes.task import Supplied, Task
 from snn_rhythm_recipes.training.curves import save_curves
-from snn_rhythm_recipes.training.evaluation import new_task, open_task, reopen, score, scores_of
+from snn_rhythm_recipes.training.evaluation import new_task, open_task, reopen, scores_of
 from snn_rhythm_recipes.training.loop import Training, build_fabric
+from snn_rhythm_recipes.training.rhythm_trial import try_rhythms
 from snn_rhythm_recipes.training.run_folder import (
     RunFolder,
     claimed,
     differences,
+    load_weights,
     read_tensors,
     require_outside_runs,
     write_json,
@@ -41,7 +43,7 @@ def train(
     """Train as `snn-rhythm train` does, and return the run's folder.
 
     Args:
-        task: A task's name. Or a `Dataset` of (input, label) pairs, or a mapping from "train", "validation" and
+        task: A task's name. Or a `Dataset` of (input, target) pairs, or a mapping from "train", "validation" and
             "test" to such, which are trained on as the `folder` task's files are.
         settings: Its keys may be dotted.
         out: The run's folder; by default a new one under `runs/`.
@@ -106,8 +108,10 @@ def fit(
             folder.begin(task, data)
             if not quiet and not checkpoint:
                 warn_of_copies(splits)
-            if not quiet and (description := task.describe(training.model, splits)):
-                print(description, flush=True)
+        if not checkpoint:
+            _choose_rhythm(training, folder, quiet or not folder)
+        if folder and not quiet and (description := task.describe(training.model, splits)):
+            print(description, flush=True)
         training.run(folder, quiet)
         if folder:
             _finish(training, folder, quiet)
@@ -137,6 +141,19 @@ def fit_seeds(config: Config, count: int, out: Path | None, download: bool, supp
             print(f"{split} {summary['metric']}: {mean:.4f} ± {spread:.4f} over {count} seeds")
         write_json(out / "summary.json", summary)
     return out
+
+
+def _choose_rhythm(training: Training, folder: RunFolder | None, quiet: bool) -> None:
+    """Every rank runs the trial, so that none waits for long, and all then take the first one's choice."""
+    task, model, fabric = training.task, training.model, training.fabric
+    if (trial := try_rhythms(task, training.splits, model, quiet)) is None:
+        return
+    if fabric.world_size > 1:
+        load_weights(task, model, fabric.broadcast({name: value.cpu() for name, value in model.state_dict().items()}))
+    if folder:
+        folder.write_comparison(trial)
+    if not quiet:
+        print(f"A short trial of each rhythm, whose score is minus the validation loss:\n{trial}", flush=True)
 
 
 def _name(config: Config) -> str:
@@ -187,10 +204,10 @@ def _finish(training: Training, folder: RunFolder, quiet: bool) -> None:
     write_tensors(folder.best_weights_file, training.best_weights)
     folder.write_history(training.history)
     names = ("validation", "test") if config.test and "test" in splits else ("validation",)
-    measures = {name: score(task, model, splits[name]) for name in names}
+    scores = scores_of(task, model, splits, names)
     save_curves(training.history, task.metric, folder.path / "curves.png")
     task.save_figures(model.cpu().eval(), splits, folder.path)
-    result = {"format": FORMAT, **scores_of(task, measures)} | {
+    result = {"format": FORMAT, **scores} | {
         "control": config.control,
         "seed": config.seed,
         "epochs": len(training.history),
@@ -203,5 +220,11 @@ def _finish(training: Training, folder: RunFolder, quiet: bool) -> None:
     }
     write_json(folder.result_file, result)
     if not quiet:
-        scores = ", ".join(f"{name} {result[name]:.4f}" for name in names)
-        print(f"{task.metric}: {scores}{'' if 'test' in splits else ' (there is no test set)'}; saved in {folder.path}")
+        if task.baseline:
+            print(f"{task.metric} of {task.baseline}: {_listed(scores['baseline'], names)}")
+        lacking = "" if "test" in splits else " (there is no test set)"
+        print(f"{task.metric}: {_listed(result, names)}{lacking}; saved in {folder.path}")
+
+
+def _listed(scores: dict[str, Any], names: tuple[str, ...]) -> str:
+    return ", ".join(f"{name} {scores[name]:{'.3g' if 0 < scores[name] < 0.01 else '.4f'}}" for name in names)

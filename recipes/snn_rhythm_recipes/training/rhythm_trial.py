@@ -1,0 +1,51 @@
+"""The short trainings by which a run picks its rhythm, or none."""
+
+import itertools
+
+import torch
+from torch import nn
+
+import snn_rhythm as sr
+from snn_rhythm_recipes.data.splits import Split, batches_per_epoch, loader
+from snn_rhythm_recipes.errors import DivergedError
+from snn_rhythm_recipes.support.seeding import seed_all
+from snn_rhythm_recipes.task import Task
+from snn_rhythm_recipes.training.evaluation import mean_scores
+from snn_rhythm_recipes.training.optimization import build_optimizer, build_schedule
+
+_SHARE, _FEWEST_UPDATES = 30, 20
+"""Each of at most six candidates gets a thirtieth of the run's updates. Fewer than 20 would tell them nothing."""
+
+
+def try_rhythms(task: Task, splits: dict[str, Split], model: nn.Module, quiet: bool) -> sr.Comparison | None:
+    """Gates `model` like the candidate that has the lowest validation loss, or nearly so at less cost.
+
+    The budget is counted in updates and not in seconds, so that a run can be repeated.
+    """
+    config, device = task.config, next(model.parameters()).device
+    updates = batches_per_epoch(splits["train"], config, 1) * config.epochs // _SHARE
+    if updates < _FEWEST_UPDATES:
+        return None
+
+    def score(candidate: nn.Module) -> float:
+        seed_all(config.seed)
+        optimizer = build_optimizer(candidate.train(), config)
+        schedule = build_schedule(optimizer, config.model_copy(update={"epochs": 1}), updates, lambda: 0)
+        batches = itertools.chain.from_iterable(loader(splits["train"], config, epoch) for epoch in itertools.count())
+        for step, batch in enumerate(itertools.islice(batches, updates)):
+            if step:
+                schedule.step()
+            optimizer.zero_grad()
+            task.loss(candidate, tuple(part.to(device) for part in batch)).backward()
+            if config.optim.clip_norm is not None:
+                nn.utils.clip_grad_norm_(candidate.parameters(), config.optim.clip_norm)
+            optimizer.step()
+        candidate.eval()
+        shuffled = itertools.islice(loader(splits["validation"], config, 0), updates)
+        with torch.no_grad():
+            return -mean_scores(task, lambda batch: task.score(candidate, batch), shuffled, device)["loss"]
+
+    try:
+        return task.compare_rhythms(model, score, quiet)
+    except RuntimeError as error:
+        raise DivergedError(f"the trial of rhythms failed, as {error}") from error
