@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -153,6 +154,41 @@ def arrays(place, takes=10):
         (place / name).mkdir(parents=True)
         for take in range(takes):
             np.save(place / name / f"{take}.npy", pulses(label, take))
+    return place
+
+
+def log(people=4, rows=40, activities=("rest", "walk")):
+    """The lines of a sensor's log, at 2 Hz. Each person does each activity for so many `rows`; walking swings `x`."""
+    rng, lines = np.random.default_rng(0), ["time,subject,x,y,activity"]
+    for person in range(people):
+        for activity in activities:
+            for _ in range(rows):
+                row, (x, y) = len(lines) - 1, rng.normal(0, 0.3, 2)
+                x += 2 * np.sin(row) * (activity == "walk")
+                lines.append(f"{row / 2},p{person},{x:.4f},{y:.4f},{activity}")
+    return lines
+
+
+def write_lines(path, lines):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return path
+
+
+def demand(rows=400):
+    """The lines of an hourly log, in which `load` has a period of 12 hours."""
+    hours, noise = np.arange(rows), np.random.default_rng(0).normal(0, 1, (2, rows))
+    load, stamps = 500 + 40 * np.sin(hours * np.pi / 6) + noise[0], np.datetime64("2024-01-01T00:00") + 60 * hours
+    return ["time,load,wind", *(f"{t},{a:.2f},{b:.2f}" for t, a, b in zip(stamps, load, noise[1], strict=True))]
+
+
+def archive(place, name="Toy"):
+    """The UCR archive's two files: a row for each sample, with its label first. The class 1 rises, and -1 falls."""
+    rng = np.random.default_rng(0)
+    for split in ("TRAIN", "TEST"):
+        rows = [[label, *(label * np.arange(12) / 6 + rng.normal(0, 0.1, 12)).round(4)] for label in [1, -1] * 8]
+        write_lines(place / f"{name}_{split}.tsv", ["\t".join(map(str, row)) for row in rows])
     return place
 
 

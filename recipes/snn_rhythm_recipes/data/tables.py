@@ -204,8 +204,12 @@ def _header_and_start(rows: list[Row]) -> tuple[Row | None, int]:
 
     def is_data(row: Row) -> bool:
         cells = [cell for at in numeric if at < len(row) and not is_missing(cell := row[at])]
-        is_counting = len(cells) > 1 and cells == list(map(str, range(len(cells)))) and not is_number(row[0] or "x")
-        return bool(cells) and all(map(is_number, cells)) and not is_counting and not _is_comment(row[0])
+        numbers = [cell for cell in cells if is_number(cell)]
+        if row[0] and is_number(row[0]):  # A stray word in the first row must not make it a header.
+            return 2 * len(numbers) > len(cells)
+        counts = [list(map(str, range(first, first + len(numbers)))) for first in (0, 1)]
+        is_counting = len(numbers) > 2 and numbers in counts  # Headings such as label,0,1,2.
+        return bool(cells) and numbers == cells and not is_counting and not _is_comment(row[0])
 
     def words(row: Row) -> int:
         return len({cell for cell in row if cell and not is_number(cell)})

@@ -17,7 +17,7 @@ from snn_rhythm_recipes.own_data.series import Pair, Window
 from snn_rhythm_recipes.own_data.targets import NO_LABEL, Target
 
 _CACHE_VERSION = 2
-_SHORTEST_EPOCH = 512
+_SHORTEST_EPOCH = 1024
 
 
 class Recordings(Split):
@@ -38,6 +38,8 @@ class Recordings(Split):
     ) -> None:
         self.samples, self.encoding, self.target, self.codes = samples, encoding, target, codes
         self.augment, self.may_stretch = augment, may_stretch
+        self.is_repeated = False
+        """Whether an epoch shows a few samples several times."""
         self.numbers = {name: number for number, name in enumerate(classes)}
         self.cache = SampleCache((_CACHE_VERSION, encoding.model_dump(exclude={"mean", "deviation"})))
 
@@ -48,8 +50,8 @@ class Recordings(Split):
         return [(each.digest, self.numbers[each.label] if each.label else each.values) for each in self.samples]
 
     def training_order(self, rng: np.random.Generator) -> np.ndarray:
-        """Tables often hold a few dozen samples, too few for an epoch to learn from. They are then shown again."""
-        passes = -(-_SHORTEST_EPOCH // len(self)) if self.augment and isinstance(self.samples[0].source, Window) else 1
+        """Every sample equally often."""
+        passes = -(-_SHORTEST_EPOCH // len(self)) if self.is_repeated else 1
         return np.concatenate([rng.permutation(len(self)) for _ in range(passes)])
 
     def read(self, sample: Sample, rng: np.random.Generator | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -106,6 +106,8 @@ class OwnData(Task):
             )
             for name, part in divide(inventory, options.validation, options.test, options.allow_copies).items()
         }
+        # Tables often hold a few dozen samples, which are too few for an epoch.
+        splits["train"].is_repeated = encoding.kind == "tables" or bool(target.horizon)
         lengths = self._read_all(splits, is_new=known is None)
         self._steps, usual = (min(lengths), max(lengths)), statistics.median_low(lengths)
         # The rhythm is fitted to a few training samples of the usual length.

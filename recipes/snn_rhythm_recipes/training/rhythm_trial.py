@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import snn_rhythm as sr
+from snn_rhythm.gating.gain import gains_of
 from snn_rhythm_recipes.data.splits import Split, batches_per_epoch, loader
 from snn_rhythm_recipes.errors import DivergedError
 from snn_rhythm_recipes.support.seeding import seed_all
@@ -13,8 +14,11 @@ from snn_rhythm_recipes.task import Task
 from snn_rhythm_recipes.training.evaluation import mean_scores
 from snn_rhythm_recipes.training.optimization import build_optimizer, build_schedule
 
-_SHARE, _FEWEST_UPDATES = 30, 20
-"""Each of at most six candidates gets a thirtieth of the run's updates. Fewer than 20 would tell them nothing."""
+_SHARE, _FEWEST_SAMPLES = 30, 800
+"""Each of at most six candidates gets a thirtieth of the run's updates, unless those would show it too few samples."""
+_HASTE = 8
+"""A gain speeds up the first updates, and would win a short trial by that alone. So each candidate's learning rate is
+raised until the rate and its largest gain together come to this factor."""
 
 
 def try_rhythms(task: Task, splits: dict[str, Split], model: nn.Module, quiet: bool) -> sr.Comparison | None:
@@ -24,12 +28,15 @@ def try_rhythms(task: Task, splits: dict[str, Split], model: nn.Module, quiet: b
     """
     config, device = task.config, next(model.parameters()).device
     updates = batches_per_epoch(splits["train"], config, 1) * config.epochs // _SHARE
-    if updates < _FEWEST_UPDATES:
+    if updates * config.batch_size < _FEWEST_SAMPLES:
         return None
 
     def score(candidate: nn.Module) -> float:
         seed_all(config.seed)
         optimizer = build_optimizer(candidate.train(), config)
+        gain = max((float(each.max()) for each in gains_of(candidate).values()), default=1)
+        for group in optimizer.param_groups:
+            group["lr"] *= max(1, _HASTE / gain)
         schedule = build_schedule(optimizer, config.model_copy(update={"epochs": 1}), updates, lambda: 0)
         batches = itertools.chain.from_iterable(loader(splits["train"], config, epoch) for epoch in itertools.count())
         for step, batch in enumerate(itertools.islice(batches, updates)):
