@@ -21,7 +21,15 @@ from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.task import Supplied
 from snn_rhythm_recipes.training.evaluation import open_task
 
-SMALL = {"model.widths": [24], "epochs": 3, "optim.lr": 0.03, "rhythm.period": 1, "rhythm.duty": 1}
+SMALL = {
+    "limit_batches": 16,
+    "batch_size": 32,
+    "model.widths": [24],
+    "epochs": 3,
+    "optim.lr": 0.03,
+    "rhythm.period": 1,
+    "rhythm.duty": 1,
+}
 
 
 def opened(datasets=None, **settings):
@@ -75,7 +83,9 @@ def test_a_forecast_is_split_by_time_and_its_targets_stay_in_their_split(source)
     splits = opened(None if data else [np.arange(200.0)], **data, **{"data.horizon": 4, "data.window": 10})[1]
     spans, rng = [], np.random.default_rng(0)
     for split in splits.values():
-        pairs = [split.read(sample, rng if split.augment else None) for sample in split.samples]
+        pairs = [
+            split.read(sample, each) for sample in split.samples for each in (None, rng if split.augment else None)
+        ]
         assert all(np.array_equal(np.nan_to_num(y - [1, 2, 3, 4]), 0 * np.nan_to_num(y)) for _, y in pairs)
         seen = np.concatenate([np.append(x, x + y) for x, y in pairs])
         spans.append((np.nanmin(seen), np.nanmax(seen)))

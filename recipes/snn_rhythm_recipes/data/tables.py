@@ -5,13 +5,13 @@ import io
 import statistics
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from snn_rhythm_recipes.data.cells import CLOCK, NO_VALUE, as_number, decimal_mark, is_missing, is_number, seconds
+from snn_rhythm_recipes.data.cells import CLOCK, DATE, NO_VALUE, as_number, decimal_mark, is_missing, is_number, seconds
 from snn_rhythm_recipes.data.files import read_text, reading
 from snn_rhythm_recipes.errors import RecipeError
 
@@ -189,6 +189,8 @@ def _rows(text: str, separator: str) -> dict[int, Row]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for number, row in enumerate(islice(reader, _HEAD_ROWS)):
         cells = [cell.strip() for cell in row]
+        if separator == " " and cells[:1] == ["#"]:  # NumPy marks its header so.
+            cells[:2] = [" ".join(cells[:2])]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
@@ -214,12 +216,14 @@ def _header_and_start(rows: list[Row]) -> tuple[Row | None, int]:
     def words(row: Row) -> int:
         return len({cell for cell in row if cell and not is_number(cell)})
 
+    def gives_units(row: Row) -> bool:
+        is_measured = any(is_number(cell) or DATE.fullmatch(cell) for cell in row)
+        return not is_measured and any(at < len(row) and not is_missing(row[at]) for at in numeric)
+
     first = next((at for at, row in enumerate(rows) if is_data(row) and 2 * len(row) > min(width, 6)), 1)
     wide = [at for at, row in enumerate(rows[:first]) if len(row) >= max(width - 1, min(width, 2))]
     if not wide:
         return None, first
     at = max(wide, key=lambda at: (words(rows[at]), at))
-    units = [
-        row for row in rows[at + 1 : min(at + 2, first)] if not any(is_number(c) or is_missing(c) for c in row[1:])
-    ]
+    units = list(takewhile(gives_units, rows[at + 1 : first]))
     return [rows[at][0].lstrip("# "), *rows[at][1:]], at + 1 + len(units)

@@ -17,7 +17,6 @@ from snn_rhythm_recipes.own_data.series import Pair, Window
 from snn_rhythm_recipes.own_data.targets import NO_LABEL, Target
 
 _CACHE_VERSION = 2
-_SHORTEST_EPOCH = 1024
 
 
 class Recordings(Split):
@@ -38,8 +37,8 @@ class Recordings(Split):
     ) -> None:
         self.samples, self.encoding, self.target, self.codes = samples, encoding, target, codes
         self.augment, self.may_stretch = augment, may_stretch
-        self.is_repeated = False
-        """Whether an epoch shows a few samples several times."""
+        self.epoch_size: int | None = None
+        """How many samples an epoch shows, if it is not one pass over them."""
         self.numbers = {name: number for number, name in enumerate(classes)}
         self.cache = SampleCache((_CACHE_VERSION, encoding.model_dump(exclude={"mean", "deviation"})))
 
@@ -50,9 +49,8 @@ class Recordings(Split):
         return [(each.digest, self.numbers[each.label] if each.label else each.values) for each in self.samples]
 
     def training_order(self, rng: np.random.Generator) -> np.ndarray:
-        """Every sample equally often."""
-        passes = -(-_SHORTEST_EPOCH // len(self)) if self.is_repeated else 1
-        return np.concatenate([rng.permutation(len(self)) for _ in range(passes)])
+        size = self.epoch_size or len(self)
+        return np.concatenate([rng.permutation(len(self)) for _ in range(-(-size // len(self)))])[:size]
 
     def read(self, sample: Sample, rng: np.random.Generator | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Its input and its target, not yet scaled. With `rng`, a window is moved. A file is decoded only once."""

@@ -32,6 +32,7 @@ from snn_rhythm_recipes.support.progress import progress
 from snn_rhythm_recipes.task import Answers, Scores, Task
 
 _EXAMPLES, _MEASURED = 8, 256
+_SHORTEST_EPOCH, _EPOCHS_PER_PASS = 1024, 4
 
 
 class OwnData(Task):
@@ -106,8 +107,8 @@ class OwnData(Task):
             )
             for name, part in divide(inventory, options.validation, options.test, options.allow_copies).items()
         }
-        # Tables often hold a few dozen samples, which are too few for an epoch.
-        splits["train"].is_repeated = encoding.kind == "tables" or bool(target.horizon)
+        if encoding.kind == "tables" or target.horizon:  # These hold anything from a dozen samples to millions.
+            splits["train"].epoch_size = max(_SHORTEST_EPOCH, len(splits["train"]) // _EPOCHS_PER_PASS)
         lengths = self._read_all(splits, is_new=known is None)
         self._steps, usual = (min(lengths), max(lengths)), statistics.median_low(lengths)
         # The rhythm is fitted to a few training samples of the usual length.

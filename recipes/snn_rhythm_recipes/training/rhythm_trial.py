@@ -19,6 +19,8 @@ _SHARE, _FEWEST_SAMPLES = 30, 800
 _HASTE = 8
 """A gain speeds up the first updates, and would win a short trial by that alone. So each candidate's learning rate is
 raised until the rate and its largest gain together come to this factor."""
+_DOUBT = 2
+"""The mean loss of n samples is uncertain by about 1 / √n of itself. A sparse rhythm must win by twice that."""
 
 
 def try_rhythms(task: Task, splits: dict[str, Split], model: nn.Module, quiet: bool) -> sr.Comparison | None:
@@ -50,7 +52,10 @@ def try_rhythms(task: Task, splits: dict[str, Split], model: nn.Module, quiet: b
         candidate.eval()
         shuffled = itertools.islice(loader(splits["validation"], config, 0), updates)
         with torch.no_grad():
-            return -mean_scores(task, lambda batch: task.score(candidate, batch), shuffled, device)["loss"]
+            loss = mean_scores(task, lambda batch: task.score(candidate, batch), shuffled, device)["loss"]
+        duty = min((part.mean_duty for part in candidate.modules() if isinstance(part, sr.Rhythm)), default=1)
+        samples = min(len(splits["validation"]), updates * config.batch_size)
+        return -loss * (1 + _DOUBT * (1 - duty) / samples**0.5)
 
     try:
         return task.compare_rhythms(model, score, quiet)

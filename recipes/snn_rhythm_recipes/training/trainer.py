@@ -153,7 +153,7 @@ def _choose_rhythm(training: Training, folder: RunFolder | None, quiet: bool) ->
     if folder:
         folder.write_comparison(trial)
     if not quiet:
-        print(f"A short trial of each rhythm, whose score is minus the validation loss:\n{trial}", flush=True)
+        print(f"A short trial of each rhythm, scored by minus its validation loss and a margin:\n{trial}", flush=True)
 
 
 def _name(config: Config) -> str:
