@@ -40,7 +40,7 @@ def run_command(line, monkeypatch):
             if any(".py:Net" in word for word in words)
             else ["model.widths=[6,6]" if "folder" in words else "model.widths=[6]"]
         )
-        if "--data" in words:
+        if "--data" in words and not words[words.index("--data") + 1].endswith(".csv"):
             folder = Path(words[words.index("--data") + 1])
             folder.mkdir(parents=True, exist_ok=True)
             synthetic.MAKERS[words[2]](folder)
@@ -65,6 +65,8 @@ def test_every_snippet_runs(page, tmp_path, monkeypatch):
     )
     for name in ("noisy.wav", "clip.wav"):
         synthetic.write_audio(tmp_path / name, synthetic.hiss(1))
+    synthetic.write_lines("wrist.csv", synthetic.log())
+    synthetic.write_lines("demand.csv", synthetic.demand())
     namespace = {"__name__": "snippet"}
     for language, filename, code in snippets(page):
         if filename:

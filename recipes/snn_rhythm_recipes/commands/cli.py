@@ -19,7 +19,7 @@ TaskName = Annotated[str, Argument(metavar="TASK", help="One of those that `list
 Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as optim.lr=0.01.")]
 RunFolder = Annotated[Path, Argument(metavar="RUN_DIR")]
 Data = Annotated[Path | None, Option(help="The folder that holds the dataset, a manifest, or a table of signals.")]
-Preset = Annotated[str | None, Option(help="tuned (the default) or paper; for psmnist, also best.")]
+Preset = Annotated[str | None, Option(help="tuned (the default) or paper; for psmnist, also best; for folder, speech.")]
 Family = Annotated[
     str | None, Option("--model", help="The model family, such as ffsnn or asrnn, or your own FILE.py:CLASS.")
 ]

@@ -1,5 +1,6 @@
 """`snn-rhythm export`: one step of a run's network as an ONNX file that describes itself."""
 
+import copy
 import json
 import logging
 import warnings
@@ -88,7 +89,10 @@ def _step_of(model: nn.Module, x: Tensor) -> Any:
 class _OwnOutputs(nn.Module):
     def __init__(self, model: OwnNetwork) -> None:
         super().__init__()
-        self.model, model.module = model, uncompiled(model.module)
+        sr.reset(model)  # State that is part of a graph cannot be copied.
+        self.model = copy.deepcopy(model)
+        self.model.module = uncompiled(self.model.module)
+        self.model.unpool()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.model.outputs(x)
