@@ -116,7 +116,7 @@ def test_a_rhythm_can_go_without_the_gain(settings, given):
 
 @pytest.mark.parametrize("way", ["resume", "the same command"])
 def test_a_run_of_format_2_keeps_its_own_rhythm_and_has_no_gain(way, short_trials):
-    """The folder holds a run on synthetic arrays, stopped in its third and last epoch. The figures are its release's."""
+    """The run is on synthetic arrays, and stopped in its third and last epoch. The figures are its release's."""
     synthetic.arrays(Path("data"))
     run = shutil.copytree(FORMAT_2, Path("runs/folder-ffsnn-tuned-1"))
     stored = torch.load(run / "checkpoints/last.ckpt", weights_only=True)
