@@ -113,3 +113,12 @@ def test_it_stays_integer_under_half():
     rhythm = Rhythm(4, period=5001).half()
     assert rhythm.period.dtype == torch.long
     assert rhythm.period.tolist() == [5001] * 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_logarithmic_spacing_gives_each_octave_as_many_neurons(seed):
+    periods = Rhythm((8, 50), period=(64, 1024), spacing="log", seed=seed).period.flatten()
+    assert torch.bincount(periods.log2().long() - 6).tolist() == pytest.approx([100] * 4, abs=1)
+    assert periods[:50].log2().long().unique().tolist() == [6, 7, 8, 9]  # They are not in order.
+    with pytest.raises(ValueError, match="spacing must be"):
+        Rhythm(spacing="geometric")

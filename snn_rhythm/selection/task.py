@@ -10,6 +10,9 @@ from torch import Tensor
 
 from snn_rhythm.support import private
 
+_LAST_STEPS = 3
+"""A result that sums more steps than this is not taken for a forecast, unless the target says so."""
+
 
 class Task(enum.Enum):
     """From the one that bears a rhythm best. Each value is the phrase by which `summary` explains a choice."""
@@ -80,7 +83,7 @@ def task_of_result(outputs: Sequence[Output], sizes: Sizes, is_one_step: bool) -
         if has_axis or is_one_step or copies[output.shape] >= sizes.steps - 2:
             is_narrow = is_like_the_input or (width < sizes.inputs and not has_spikes)
             tasks.append(Task.STEP_VALUES if is_narrow and not output.is_spikes else Task.STEP_LABELS)
-        elif is_like_the_input and not output.is_spikes and output.reach < sizes.steps / 2:
+        elif is_like_the_input and not output.is_spikes and output.reach <= _LAST_STEPS:
             tasks.append(Task.LAST_VALUE)
     return _most_demanding(tasks)
 
