@@ -6,7 +6,7 @@ parameters, which the compiler does once for a call and an exporter folds away.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -127,7 +127,7 @@ class Amplified(_Mixin, nn.Module):
     """Any module with a gain: its own `forward` runs on a view of it, whose weights are the products."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return super(Amplified, _view(self)).forward(*args, **kwargs)
+        return _with_gains(self, self.plain_class.forward, args, kwargs)  # type: ignore[attr-defined]
 
 
 class _AmplifiedLinear(Amplified):
@@ -151,10 +151,10 @@ class _AmplifyingAdapter(_Mixin):
     """For a neuron that owns weights. The engines step a neuron through its adapter, and not through `forward`."""
 
     def bare_step(self, neuron: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return super().bare_step(_view(neuron), *args, **kwargs)  # type: ignore[misc]
+        return _with_gains(neuron, super().bare_step, args, kwargs)  # type: ignore[misc]
 
     def run_bare(self, neuron: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return super().run_bare(_view(neuron), *args, **kwargs)  # type: ignore[misc]
+        return _with_gains(neuron, super().run_bare, args, kwargs)  # type: ignore[misc]
 
 
 def _mixin_for(module: nn.Module) -> type:
@@ -200,6 +200,20 @@ def _change_class(module: nn.Module, change: Any) -> None:
     module.__class__ = change(cls)
     if final := getattr(cls, "cls_to_become", None):  # A lazy layer takes this class at its first call.
         vars(module)["cls_to_become"] = change(final) if isinstance(module, Amplified) else final
+
+
+def _with_gains(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Returns `function(module, *args, **kwargs)`, to which the module's amplified weights are the products."""
+    names, table = getattr(module, _NAMES, ()), private.tables_of(module)[1]
+    if not (torch.compiler.is_dynamo_compiling() and all(name in table for name in names)):
+        return function(_view(module), *args, **kwargs)
+    # `torch.compile` cannot follow the making of a view. It only reads this code, so no other thread sees the swap.
+    weights = {name: table[name] for name in names}
+    table.update({name: weight * getattr(module, name + SUFFIX) for name, weight in weights.items()})
+    try:
+        return function(module, *args, **kwargs)
+    finally:
+        table.update(weights)
 
 
 def _view(module: nn.Module) -> Any:

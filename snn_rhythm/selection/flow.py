@@ -50,7 +50,7 @@ class Layer:
     batch_axis: int = 0
     steps: int | None = None
     has_still_input: bool = False
-    """It, or a layer before it, is given the same at every step."""
+    """It is given the same at every step."""
     is_integrator: bool = False
     """It is an output layer, and its spikes, if it has any, are not part of the result."""
     lacks_gain: bool = False

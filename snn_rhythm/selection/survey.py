@@ -4,7 +4,9 @@ import dataclasses
 import itertools
 import math
 import statistics
+import sys
 from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,11 +71,13 @@ def survey_by_example(
     A layer's `steps` is None if the call is a single step and `steps` is not given.
     """
     inputs = inputs_of(example)
-    flow, results = _followed(model, inputs, ungated)
-    layers = flow.layers
-    if not layers:
-        raise ValueError(f"no neuron of {type(model).__name__} ran on the example")
-    for name, axis in batch_axes(model, inputs, {name: layer.shape or () for name, layer in layers.items()}).items():
+    with _without_torch_compile():
+        flow, results = _followed(model, inputs, ungated)
+        layers = flow.layers
+        if not layers:
+            raise ValueError(f"no neuron of {type(model).__name__} ran on the example")
+        axes = batch_axes(model, inputs, {name: layer.shape or () for name, layer in layers.items()})
+    for name, axis in axes.items():
         layers[name].batch_axis = axis
     first = next(iter(layers.values()))
     batch = first.shape[first.batch_axis] if first.shape and len(first.shape) > 1 else 1
@@ -89,7 +93,6 @@ def survey_by_example(
         is_last = name == list(layers)[-1]
         layer.is_output = name not in flow.read_by_weights or (is_last and name in returned and name in flow.fed_back)
         layer.is_integrator = layer.is_output and not any(name in origin.senders for origin in origins)
-        layer.has_still_input = is_still
         if steps is not None or ran == 1:
             layer.steps = steps
 
@@ -104,6 +107,11 @@ def survey_by_example(
 def inputs_of(example: Any) -> tuple[Any, ...]:
     """The arguments of the call that an example stands for."""
     return example if isinstance(example, tuple) else (example,)
+
+
+def _without_torch_compile() -> AbstractContextManager[Any]:
+    """Asking for it imports PyTorch's compiler, which takes seconds, and without which nothing has been compiled."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def _followed(model: nn.Module, inputs: tuple[Any, ...], ungated: Container[str]) -> tuple[Flow, list[Any]]:

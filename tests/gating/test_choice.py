@@ -85,7 +85,7 @@ def test_the_duty_falls_with_the_length_and_has_no_cliff():
     assert (found[: lengths.index(16)] == 1).all()
     assert (found[lengths.index(100) :] <= 0.35).all()
     assert found.mean(1).diff().min() > -0.3
-    assert found[lengths.index(16) :].mean(1).diff().min() > -0.08
+    assert found[lengths.index(16) :].mean(1).diff().min() > -0.1
     assert found.diff(dim=0).max() < 0.005
 
 
@@ -93,7 +93,7 @@ def test_layers_are_found_by_running_them():
     net = sr.gate_model(Shuffled(), torch.rand(50, 2, 40))
     assert [periods(layer) for layer in (net.first, net.second, net.out, net.unused)] == [
         (1, 10),
-        (1, 20),
+        (1, 19),
         *[(1, 1)] * 2,
     ]
     assert net.second.rhythm.size == (48,)

@@ -309,6 +309,15 @@ def test_a_model_that_is_already_compiled():
     assert_close(sr.ungate(sr.compile(gated("the model's own")))(X), made("the model's own")(X))
 
 
+def test_torch_compile_takes_it_in_one_graph():
+    spikes, head, cell = torch.eye(8), gated("matmul").head, gated("Norse cells").net[3]
+    assert_close(torch.compile(head, backend="eager", fullgraph=True)(spikes), 4 * head.w)
+    assert_close(torch.compile(cell, backend="eager", fullgraph=True)(spikes)[1].i, cell(spikes)[1].i)
+    assert isinstance(head.w, nn.Parameter)
+    compiled = sr.gate_model(torch.compile(made("linear"), backend="eager"), X, **QUARTER)
+    assert compiled.head.weight_gain == 4
+
+
 def test_a_state_dict_decides_the_gains_unless_it_is_that_of_the_bare_model():
     with_gain, without = (gated("concatenation", gain=gain) for gain in (True, False))
     for saved, expected in [(with_gain, with_gain), (without, without), (made("concatenation"), None)]:
@@ -338,6 +347,21 @@ def test_it_survives_casts_and_averages(dtype):
     for _ in range(20):
         average.update_parameters(net)
     assert_close(average(X), net(X))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="exporting a step needs PyTorch 2.14")
+def test_onnx_has_it(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    net = gated("concatenation").eval()
+    step = sr.Step(net)
+    state = step.initial_state(X[0])
+    torch.onnx.export(step, (X[0], *state), tmp_path / "step.onnx", verbose=False)
+    session, state = runtime.InferenceSession(tmp_path / "step.onnx"), [value.numpy() for value in state]
+    for frame, expected in zip(X.numpy(), net(X), strict=True):
+        output, *state = session.run(
+            None, dict(zip([each.name for each in session.get_inputs()], [frame, *state], strict=True))
+        )
+        assert_close(torch.tensor(output), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["linear", "the model's own", "Norse cells"])

@@ -1,5 +1,7 @@
 """`sr.load_state_dict`: a gated state dict into a model that has not been gated."""
 
+import copy
+
 import pytest
 import snntorch as snn
 import torch
@@ -41,12 +43,52 @@ def test_lazy_layers_and_one_neuron():
     assert torch.equal(neuron.rhythm.mask(40), saved[1].rhythm.mask(40))
 
 
+def test_a_model_on_the_meta_device():
+    saved = sr.gate_model(network(), X)
+    state = sr.load_state_dict(network().to("meta"), saved.state_dict(), assign=True).state_dict()
+    assert_close(state, saved.state_dict())
+
+
 def test_the_settings_of_format_2_have_no_spacing():
     state = sr.gate_model(network(), period=(3, 9), duty=0.4).state_dict()
-    old = {key: value[:8] if key.endswith("settings") else value for key, value in state.items()}
+    old = {key: value[:8] if key.endswith("settings") else value for key, value in state.items() if "byte" not in key}
     net = sr.gate_model(network(), steps=40)
     net.load_state_dict(old)
     assert_close(net(X), sr.load_state_dict(network(), state)(X))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_loads_and_resumes(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = network()
+
+        def training_step(self, x):
+            return self.net(x).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+        def on_load_checkpoint(self, checkpoint):
+            sr.load_state_dict(self, checkpoint["state_dict"])
+
+    def trained(model, epochs, path=None):
+        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, **quiet)
+        trainer.fit(model, torch.utils.data.DataLoader([X], batch_size=None), ckpt_path=path)
+        return trainer
+
+    model, path = Model(), tmp_path / "last.ckpt"
+    sr.gate_model(model.net, X)
+    straight, resumed = copy.deepcopy(model), Model()
+    trained(model, 1).save_checkpoint(path)
+    assert_close(Model.load_from_checkpoint(path).net(X), model.net(X))
+    trained(straight, 2)
+    trained(resumed, 2, path)
+    assert_close(resumed.net(X), straight.net(X))
 
 
 def test_what_does_not_fit_is_named():
