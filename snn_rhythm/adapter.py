@@ -34,7 +34,7 @@ class Role(enum.Enum):
 
 
 class Stepper(Protocol):
-    """What `compile` lends an adapter while it records a call."""
+    """`compile` lends this to an adapter while it records a call."""
 
     def advance(self, x: Tensor, state: State, t: int | Tensor | None = None) -> tuple[Tensor, State]:
         """Make and record one step, from variables that all have the full shape. `t` overrides the state's step."""
@@ -57,15 +57,15 @@ class Adapter(ABC):
 
     @abstractmethod
     def role(self, neuron: nn.Module, name: str) -> Role:
-        """The role of one state variable."""
+        """Return the role of one state variable."""
 
     @abstractmethod
     def initial_state(self, neuron: nn.Module, x: Tensor) -> State:
-        """The state before the first step of inputs shaped like `x`."""
+        """Return the state before the first step of inputs shaped like `x`."""
 
     @abstractmethod
     def step(self, neuron: nn.Module, x: Tensor, state: State, phase: Phase | None) -> tuple[Tensor, State]:
-        """One step of the bare dynamics, with nothing held. Changes neither `neuron` nor `state`."""
+        """Make one step of the bare dynamics, with nothing held. Change neither `neuron` nor `state`."""
 
     @abstractmethod
     def call(self, neuron: nn.Module, x: Tensor, state: State, t: int | Tensor) -> tuple[Tensor, State]:
@@ -90,7 +90,7 @@ class Adapter(ABC):
         raise UnsupportedNeuronError(f"a {bare_class_of(neuron).__name__} does not keep its state")
 
     def is_vetted(self, neuron: nn.Module) -> bool:
-        """Whether the class is known to keep no undeclared state and to change none in place, so needs no watching."""
+        """Say whether the class is known to keep no undeclared state and to change none in place."""
         return False
 
     def output_variable(self, neuron: nn.Module) -> str | None:
@@ -102,11 +102,11 @@ class Adapter(ABC):
         return self.is_vetted(neuron)
 
     def needs_wave_per_channel(self, neuron: nn.Module) -> bool:
-        """Whether the output and the state differ in shape beyond their channels."""
+        """Say whether the output and the state differ in shape beyond their channels."""
         return False
 
     def isolating(self, neurons: Iterable[nn.Module]) -> AbstractContextManager[None]:
-        """A context in which the host's process-wide resets reach no neuron but these."""
+        """Return a context in which the host's process-wide resets reach no neuron but these."""
         return nullcontext()
 
     def hold(self, neuron: nn.Module, on: Tensor, old: State, output: Tensor, new: State) -> tuple[Tensor, State]:
@@ -201,7 +201,7 @@ class Gated(nn.Module):
 
 @functools.cache
 def gated_class(bare: type, mixin: type) -> type[Gated]:
-    """The class that instances of `bare` take on when they are gated."""
+    """Return the class that instances of `bare` take on when they are gated."""
     return type(f"Gated{bare.__name__}", (mixin, bare), {"bare_class": bare, "__module__": "snn_rhythm"})
 
 
@@ -210,11 +210,11 @@ def _blank_gated(bare: type, mixin: type) -> Gated:
 
 
 def bare_class_of(module: nn.Module) -> type[nn.Module]:
-    """The module's class as it was before gating."""
+    """Return the module's class as it was before gating."""
     return module.bare_class if isinstance(module, Gated) else type(module)
 
 
 def features_of(state: State) -> tuple[int, ...]:
-    """The layer's shape without the batch. One-dimensional state has no batch axis."""
+    """Return the layer's shape without the batch. One-dimensional state has no batch axis."""
     shape = tuple(next(iter(state.values())).shape)
     return shape[1:] or shape

@@ -16,13 +16,13 @@ class Phase(NamedTuple):
     """Tensors that broadcast against the state."""
 
     on: Tensor
-    """Whether each neuron is on. On the CPU, one from a `PhaseTable` has the same as floats in its `share`."""
+    """It says which neurons are on. On the CPU, one from a `PhaseTable` has the same as floats in its `share`."""
     may_reset: Tensor | None
     """Under `reset_on_wake=False`, false where a neuron has just woken and skips its delayed reset. Else None."""
     is_open: bool = False
     """Every neuron is on at every step."""
     was_on: Tensor | None = None
-    """Whether each neuron was on at the step before, or this is step 0. None stands for false."""
+    """It is true where the neuron was on at the step before, and everywhere at step 0. None stands for false."""
 
     def wake(self, reset: Tensor) -> Tensor:
         """Returns what is paid of a delayed reset."""
@@ -46,7 +46,7 @@ class PhaseTable:
     def __init__(self) -> None:
         self._kept: tuple[Any, Any, dict[int, Phase]] = (None, None, {})
         self.notes: dict[Any, Any] = {}
-        """What else the gate has found out about its neuron. It is neither saved nor copied."""
+        """These hold what else the gate has found out about its neuron. They are neither saved nor copied."""
 
     def at(self, rhythm: Rhythm, t: int, features: tuple[int, ...], reset_on_wake: bool, device: torch.device) -> Phase:
         """Returns the gate at step `t`, for a layer of shape `features`."""

@@ -71,13 +71,13 @@ class NodeGate(Gated):
 
 
 class NodeAdapter(Adapter):
-    """For nodes whose memories are tensors of the input's shape, and whose step gives one output. All are held."""
+    """Serves nodes whose step gives one output, and whose memories, all held, have the input's shape."""
 
     mixin = NodeGate
     libraries = ("spikingjelly",)
     scratch = ()
     own_step = _STEP
-    """The method in which a subclass may give its own dynamics."""
+    """A subclass may give its own dynamics in this method."""
 
     def check(self, neuron: Any) -> None:
         bare = bare_class_of(neuron)
@@ -180,7 +180,7 @@ class NodeAdapter(Adapter):
 
 
 class SimpleNodeAdapter(NodeAdapter):
-    """For `SimpleBaseNode`, whose step charges, fires and resets the memories on the module."""
+    """Serves `SimpleBaseNode`, whose step charges, fires and resets the memories on the module."""
 
     own_step = "single_step_forward"
 

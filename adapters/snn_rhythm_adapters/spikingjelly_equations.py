@@ -1,4 +1,4 @@
-"""The equations of the SpikingJelly nodes whose own step is one opaque operator, of which no kernel could be made."""
+"""Restates the SpikingJelly nodes whose own step is one opaque operator, of which no kernel could be made."""
 
 from collections.abc import Callable
 from typing import Any
@@ -85,4 +85,4 @@ EQUATIONS: dict[str, Equations] = {
     "online_learning._OnlineLIFNode": _online,
     "plif.ParametricLIFNode": _parametric,
 }
-"""By the class that defines the step."""
+"""Each is listed under the class that defines the step."""

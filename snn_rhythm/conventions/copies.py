@@ -18,16 +18,16 @@ _ADVICE = "Pass the step, as in lif(x, state, t=step), or cut the graph with sta
 
 
 class _Last:
-    """The state that a gate last returned."""
+    """It holds the state that a gate last returned."""
 
     values: list[Tensor]
     step: Tensor
     start: Sequence[Tensor] = ()
-    """The state from which the sequence began."""
+    """The sequence began from this state."""
     was_handed_on: bool
-    """Whether the state before this one came back with its step, so that the caller is not copying at every step."""
+    """It is true if the state before came back with its step, so that the caller is not copying at every step."""
     restarts = 0
-    """How many calls in a row have been a first step."""
+    """So many calls in a row have been a first step."""
 
 
 def remember(

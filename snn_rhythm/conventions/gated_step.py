@@ -1,4 +1,4 @@
-"""The gated step, which every call style and measure goes through.
+"""Every call style and measure goes through the gated step that is written here.
 
 A kernel that skips pauses does not: it applies the same roles in closed form.
 """
@@ -33,7 +33,7 @@ class Observation(NamedTuple):
         return all(self.roles[name] is Role.SPIKE for name, value in self.state.items() if value is self.output)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Observation":
-        """With `change` applied to the output and each variable, once where they are the same tensor."""
+        """Returns a copy with `change` applied to the output and each variable, once where they are one tensor."""
         output = change(self.output)
         state = {name: output if value is self.output else change(value) for name, value in self.state.items()}
         return self._replace(output=output, state=state)

@@ -31,17 +31,17 @@ _SHAPE_ONLY = re.compile(r".*_like|new_.*|.*_as")
 _ASSIGNMENTS = ("__setitem__", "__set__")
 
 Use = tuple[str, int]
-"""The name of an operation, and how many operations of that name read a spike before it."""
+"""A use is the name of an operation, and how many operations of that name read a spike before it."""
 Trial = Callable[[State], tuple[Tensor, State]]
 """Makes a bare step from a state, and leaves the neuron as it is."""
 
 
 class Uses(NamedTuple):
-    """The operations of a step that read a spike."""
+    """These are the operations of a step that read a spike."""
 
     every: frozenset[Use]
     own: frozenset[Use]
-    """Those that act on the neuron itself, in its own time."""
+    """These act on the neuron itself, in its own time."""
 
 
 def late_uses(neuron: Gated, state: State, spikes: Collection[str], trial: Trial) -> Uses:
@@ -199,7 +199,7 @@ class _Swap(TorchFunctionMode):
 
 @dataclass(eq=False)
 class _Node:
-    """The operation that last wrote a tensor."""
+    """It stands for the operation that last wrote a tensor."""
 
     parents: list["_Node"] = field(default_factory=list)
     use: Use | None = None

@@ -22,7 +22,7 @@ class TupleGate(Gated):
     adapter: "TupleAdapter"
 
     def forward(self, input_tensor: Tensor, state: Any = None, t: int | Tensor | None = None) -> tuple[Tensor, Any]:
-        """One step. `t` overrides the clock in `state`."""
+        """Makes one step. `t` overrides the clock in `state`."""
         return self.advance(input_tensor, state, t)
 
     def advance(self, x: Tensor, state: Any, t: int | Tensor | None) -> tuple[Tensor, Any]:
@@ -51,14 +51,14 @@ class TupleAdapter(Adapter):
 
     @abstractmethod
     def initial_tuple(self, neuron: nn.Module, x: Tensor) -> Any:
-        """The state that the bare neuron starts from when it is given None."""
+        """Return the state that the bare neuron starts from when it is given None."""
 
     def bare_step(self, neuron: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """One step of the ungated neuron."""
+        """Make one step of the ungated neuron."""
         return bare_class_of(neuron).forward(neuron, x, state)
 
     def state_shape(self, neuron: nn.Module, x: Tensor) -> tuple[int, ...]:
-        """The shape of each state variable, batch included."""
+        """Return the shape of each state variable, batch included."""
         return tuple(x.shape)
 
     def role(self, neuron: nn.Module, name: str) -> Role:
@@ -104,7 +104,7 @@ class TupleAdapter(Adapter):
         return output, with_clock(unflatten(state, new)) if isinstance(neuron, Gated) else unflatten(state, new)
 
     def call_module(self, neuron: nn.Module, x: Tensor, state: Any, options: dict[str, Any]) -> tuple[Tensor, Any]:
-        """One step through the module's `__call__`."""
+        """Make one step through the module's `__call__`."""
         return neuron(x, state, **options)
 
     def _refuse_late_reset(self, neuron: Gated, x: Tensor, state: Any) -> None:

@@ -15,7 +15,7 @@ _FEWEST_STEPS = 32
 _POISONS = (1e4, -1e4)
 
 _HARMLESS: "WeakKeyDictionary[nn.Module, set[Any]]" = WeakKeyDictionary()
-"""For each layer, the changes that have been tried and are only records, caches or running statistics."""
+"""These changes of each layer have been tried, and are only records, caches or running statistics."""
 
 
 class MemoryCheck:
@@ -53,10 +53,11 @@ class MemoryCheck:
             return all(self._layer.get_buffer(name).shape == shape for name, shape in shapes.items())
 
     def _reads_its_past(self, steps: list[Tensor]) -> bool:
-        """Returns whether the same steps give other results when run again, or when what it stores is spoiled."""
+        """Returns whether the same steps give other results after others, or when what it stores is spoiled."""
         with leaving_no_trace(self._layer, steps[0].device):
             before, first = Snapshot(self._parts), self._run(steps)
             moving = set(before.changed())  # A cache has been filled by now, and stays as it is.
+            self._run([1 + step.flip(0) if step.is_floating_point() else step for step in steps])
             if not _agree(self._run(steps), first):
                 return True
             for poison in _POISONS:

@@ -1,4 +1,4 @@
-"""A snapshot of what modules hold, which tells what a call has changed and puts that back."""
+"""A snapshot of what modules hold tells what a call has changed and puts that back."""
 
 import array
 import copy
@@ -35,7 +35,7 @@ class _Part(NamedTuple):
 
 
 class Snapshot:
-    """The attributes of some modules, and the containers, arrays, tensors and objects that those lead to.
+    """Notes the attributes of some modules, and the containers, arrays, tensors and objects that those lead to.
 
     It never follows a global. While other threads run, it leaves alone any object that holds a lock or a thread.
 
@@ -56,7 +56,7 @@ class Snapshot:
     ) -> None:
         modules = list(modules)
         self.tensors: list[tuple[str, Tensor]] = []
-        """Each tensor that was met, with the attribute that leads to it."""
+        """It lists each tensor that was met, with the attribute that leads to it."""
         self._ignoring, self._is_thorough = ignoring, is_thorough
         self._tables: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._parts: list[_Part] = []
@@ -194,7 +194,7 @@ class Snapshot:
 
 
 class _CopiedTensor:
-    """A tensor's values, and the memory that held them, so that its views see them again."""
+    """Keeps a tensor's values and the memory that held them, so that its views see them again."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.cls, self.table, self.was_leaf = tensor, type(tensor), dict(vars(tensor)), tensor.is_leaf

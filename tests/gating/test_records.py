@@ -147,6 +147,11 @@ def last_in_a_helper(self, x):
     return y
 
 
+def last_as_flags(self, x):
+    y, self.helper.last = x + self.helper.last, x > 0
+    return y
+
+
 def record(self, x):
     self.items.append(x.detach())
     return x
@@ -168,7 +173,7 @@ def chain(step, engine):
 
 @pytest.mark.parametrize("x", [X, -9 * X.sign()], ids=["spiking", "blank"])
 @pytest.mark.parametrize("engine", ["auto", "reference"])
-@pytest.mark.parametrize("step", [line_in_a_buffer, line_in_a_deque, last_in_a_helper])
+@pytest.mark.parametrize("step", [line_in_a_buffer, line_in_a_deque, last_in_a_helper, last_as_flags])
 def test_a_layer_with_a_memory_is_refused_at_every_call(step, engine, x):
     net = chain(step, engine)
     nn.init.ones_(net[0].weight)
