@@ -1,5 +1,6 @@
 """Finds out whether a layer that nobody has described remembers earlier steps, as a delay line or a filter does."""
 
+import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -57,10 +58,8 @@ class MemoryCheck:
         with leaving_no_trace(self._layer, steps[0].device):
             before, first = Snapshot(self._parts), self._run(steps)
             moving = set(before.changed())  # A cache has been filled by now, and stays as it is.
-            self._run([1 + step.flip(0) if step.is_floating_point() else step for step in steps])
-            if not _agree(self._run(steps), first):
-                return True
             for poison in _POISONS:
+                self._run([step + math.copysign(2, poison) if step.is_floating_point() else step for step in steps])
                 for name, tensor in Snapshot(self._parts).tensors:
                     if name in moving and not isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
                         tensor.data = torch.full_like(tensor, poison)
