@@ -20,6 +20,7 @@ from snn_rhythm.conventions.undeclared import call_in_python, is_for_python_alon
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase
 from snn_rhythm.support import private
+from snn_rhythm.support.randomness import on_trial
 
 
 class AttributeGate(Gated):
@@ -217,7 +218,7 @@ class AttributeAdapter(Adapter):
         if omitted not in known:
             state = self.initial_state(neuron, x)
             state |= {name: torch.full_like(state[name], torch.nan) for name in omitted}
-            with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
+            with on_trial(x.device):
                 new = self.run_bare(self.twin(neuron), x.clone(), state, None, args, kwargs)[2]
             known[omitted] = any(bool(value.isnan().any()) for value in new.values())
         return known[omitted]

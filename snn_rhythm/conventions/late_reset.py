@@ -21,6 +21,7 @@ from snn_rhythm.adapter import Gated, Role, State, Stepper
 from snn_rhythm.errors import UnsupportedNeuronError
 from snn_rhythm.phase import Phase
 from snn_rhythm.support import private
+from snn_rhythm.support.randomness import on_trial
 
 _MIXING = re.compile(
     r"(bi|routed_)?linear|conv.*|r?matmul|(add|b|badd|sparse_)?b?m[mv]|einsum|tensordot|inner|(lstm|gru|rnn).*"
@@ -51,8 +52,7 @@ def late_uses(neuron: Gated, state: State, spikes: Collection[str], trial: Trial
         with private.ignoring_torch_functions():  # The trial is no part of the call that a mode may be following.
             values = {name: value.detach().clone() for name, value in state.items()}
             flow = _Flow([(values[name], values[name]) for name in spikes])
-            devices = [value.device for value in values.values() if value.is_cuda][:1]
-            with torch.no_grad(), torch.random.fork_rng(devices), private.always_in(flow):
+            with on_trial(next(iter(values.values())).device), private.always_in(flow):
                 output, new = trial(values)
         flow.kept(neuron, new)
         free = [value for name, value in new.items() if neuron.adapter.role(neuron, name) is Role.FREE]

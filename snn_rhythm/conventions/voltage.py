@@ -5,6 +5,7 @@ from torch import Tensor
 
 from snn_rhythm.adapter import Gated, Role, State
 from snn_rhythm.support import private
+from snn_rhythm.support.randomness import on_trial
 
 
 def find_output_variable(neuron: Gated, x: Tensor, output: Tensor, new: State) -> None:
@@ -20,7 +21,7 @@ def _copied_variable(neuron: Gated, x: Tensor, output: Tensor, new: State) -> st
     # A silent layer's spikes equal any blank variable, and a held copy of the spikes is no voltage.
     for sign in (1, -1):
         if names:
-            with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
+            with on_trial(x.device):
                 state = {name: sign * _uneven(value, seed) for seed, (name, value) in enumerate(new.items(), 1)}
                 output, stepped = neuron.adapter.step(neuron, sign * _uneven(x, 0), state, None)
             is_voltage = output.is_floating_point() and output.all() and output.frac().any()
