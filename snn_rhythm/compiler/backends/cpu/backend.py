@@ -14,7 +14,7 @@ from snn_rhythm.compiler.backends.cpu import records, source, threads
 from snn_rhythm.compiler.backends.cpu.listing import Listing, Taped
 from snn_rhythm.compiler.backends.cpu.passes import BackwardPass, forward_listing
 from snn_rhythm.compiler.backends.cpu.simd.vectors import BLOCK, REGISTER, WIDEST
-from snn_rhythm.compiler.ir.circuit import Circuit, Convolution, Noise, Product, size_of
+from snn_rhythm.compiler.ir.circuit import Circuit, Convolution, Noise, Product, outputs_of, size_of
 from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.schedule import Window
 
@@ -52,16 +52,22 @@ def takes_routes(branches: int) -> bool:
 
 
 def prefers_pytorch(node: Product | Convolution, senders: float, receivers: float, batch: int) -> bool:
-    lanes, output = _lanes_for(batch), node.output if isinstance(node, Convolution) else node.outputs[0]
+    lanes, output = _lanes_for(batch), outputs_of(node)[0]
     terms = size_of(output) * size_of(node.weight)
-    if isinstance(node, Convolution) and not node.is_by_channel:
-        effort = 0.6 + 2 * REGISTER / lanes  # Listing the taps costs the same however few the lanes are.
-    elif isinstance(node, Convolution):
-        effort = 0.9
-    else:
-        effort = 0.7 + 0.6 * REGISTER / lanes
-    effort *= max(1, lanes / batch)
-    return senders * receivers * terms * effort > terms + _CROSSING * size_of(output) + _SPLITTING / batch
+    ours = senders * receivers * terms * _effort(node, lanes) * max(1, lanes / batch)
+    # A kernel has at most a thread for each tile, whereas PyTorch also divides the neurons among its threads.
+    theirs = terms * min(1, -(-batch // lanes) / torch.get_num_threads())
+    return ours > theirs + _CROSSING * size_of(output) + _SPLITTING / batch
+
+
+def _effort(node: Product | Convolution, lanes: int) -> float:
+    """Estimate the time of a multiply-add in the kernel, relative to one in PyTorch."""
+    full = 1 if REGISTER >= 16 else 1.2  # With half as many registers, some sums are kept in memory.
+    if isinstance(node, Product):
+        return full * max(1, 0.85 * REGISTER / lanes)
+    if node.is_by_channel:  # The sum over lanes in the weights' gradient is shared among the positions.
+        return full + 3 * REGISTER / (lanes * len(node.taps))
+    return 0.6 + 2 * REGISTER / lanes  # Listing the taps costs the same however few the lanes are.
 
 
 def _lanes_for(batch: int) -> int:
@@ -167,7 +173,7 @@ class CpuKernel:
         self.circuit, self.lanes = circuit, _lanes_for(circuit.batch)
         self.tiles = -(-circuit.batch // self.lanes)
         self.forward_pass = _Launcher(forward_listing(circuit, self.lanes), self.tiles)
-        self._backward_passes: dict[tuple[bool, ...], tuple[BackwardPass, _Launcher]] = {}
+        self._backward_passes: dict[tuple[bool, ...], tuple[BackwardPass, _Launcher, list[Any], list[Any]]] = {}
         self._odds = {node: _odds(node.probability) for node in circuit.nodes if isinstance(node, Noise)}
         inputs = self._bindings(self.forward_pass, "tensor", circuit.tensors)
         self._weights = [binding[:2] for binding in inputs if binding[2] is None]
@@ -175,7 +181,7 @@ class CpuKernel:
         self._results = [self.forward_pass.contiguous("result", value, value) for value in circuit.results]
 
     def sources(self) -> list[str]:
-        listings = [self.forward_pass.listing, *(launcher.listing for _, launcher in self._backward_passes.values())]
+        listings = [self.forward_pass.listing, *(made.listing for made, *_ in self._backward_passes.values())]
         return [text for listing in listings for text in listing.sources]
 
     def run(
@@ -233,12 +239,13 @@ class CpuKernel:
             launcher = _Launcher(made.listing, self.tiles)
             for key in made.gradients:
                 launcher.contiguous("gradient", key, key[0])
-            self._backward_passes[needs] = made, launcher
-        backward, launcher = self._backward_passes[needs]
+            inputs = self._bindings(launcher, "tensor", values)
+            seeds = self._bindings(launcher, "grad", self.circuit.results)
+            self._backward_passes[needs] = made, launcher, inputs, seeds
+        backward, launcher, inputs, seeds = self._backward_passes[needs]
         frame, places = launcher.frame(time, noise), launcher.listing.places
-        alive = [_enter(frame, tensors[index], *rest) for index, *rest in self._bindings(launcher, "tensor", values)]
+        alive = [_enter(frame, tensors[index], *rest) for index, *rest in inputs]
         alive += launcher.enter_matrices(frame, tensors)
-        seeds = self._bindings(launcher, "grad", self.circuit.results)
         alive += [_enter(frame, grads[index], *rest) for index, *rest in seeds if grads[index] is not None]  # type: ignore[arg-type]
         for key, tape in zip(self.forward_pass.listing.tapes, tapes, strict=True):
             if ("tape", key) in places:
