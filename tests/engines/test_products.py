@@ -11,17 +11,23 @@ from torch import nn
 
 import snn_rhythm as sr
 from snn_rhythm.compiler.backends.cpu import backend
+from snn_rhythm.compiler.backends.cpu.passes import forward_listing
 from snn_rhythm.compiler.backends.cpu.simd import vectors
 from snn_rhythm.compiler.ir import masks
 from snn_rhythm.compiler.ir.circuit import Convolution, Filter
 
+pytestmark = pytest.mark.filterwarnings("error:snn_rhythm")
 tile_widths = st.sampled_from([8, vectors.WIDEST])
 
 
 @sr.register(state={"v": "held"})
 class Smooth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decay = nn.Parameter(torch.tensor(0.5))
+
     def forward(self, x, v):
-        v = 0.5 * v + x
+        v = self.decay * v + x
         return v.tanh(), v
 
 
@@ -50,6 +56,7 @@ def assert_same_as_plain(layers, x):
 
 
 @settings(max_examples=25)
+@example(widths=(3, 70, 40), duties=(0.2, 1), batch=9, lanes=8)
 @example(widths=(32, 64, 17), duties=(1, 1), batch=65, lanes=vectors.WIDEST)
 @given(
     widths=st.tuples(*[st.integers(1, 70)] * 3),
@@ -96,6 +103,13 @@ def test_a_convolution_before_pooling_still_goes_by_channel(size):
     assert [node.is_by_channel for node in circuits[0].nodes if isinstance(node, Convolution)] == [True]
 
 
+@pytest.mark.parametrize("waves", [False, True])
+def test_pooling_between_gated_layers(waves):
+    layers = [gated(0.6, 0, per_channel=waves), nn.AvgPool2d(3, 2), gated(0.6, 1, per_channel=waves), nn.AvgPool2d(2)]
+    with in_kernels(8):
+        assert_same_as_plain(layers, torch.randn(6, 3, 4, 7, 9))
+
+
 @settings(max_examples=100)
 @given(seed=st.integers(0, 1000))
 def test_neurons_with_one_label_are_on_together(seed):
@@ -137,8 +151,9 @@ def test_the_backward_pass_drops_what_the_forward_pass_did(duty):
     first, neurons, readout = nn.Linear(5, 20), gated(duty, 0), nn.Linear(20, 20, bias=False)
     nn.init.orthogonal_(readout.weight)
     x, weights, leaves = torch.randn(7, 19, 5), torch.randn(7, 19, 20), [first.weight, readout.weight]
-    with in_kernels(8):
+    with in_kernels(8) as circuits:
         y = sr.Sequential(first, neurons, nn.Dropout(0.5), readout, engine="fused")(x)
+    assert len(forward_listing(circuits[0], 8).tapes) == 1  # Only the neurons save anything.
     spikes = sr.Sequential(first, neurons, engine="reference")(x)
     is_kept = (y @ readout.weight).abs() > spikes.abs()
     assert 0.4 < is_kept[spikes != 0].float().mean() < 0.6

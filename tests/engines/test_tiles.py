@@ -52,7 +52,7 @@ def test_a_small_batch_has_a_tile_for_each_thread(two_threads):
     assert [-(-batch // backend._lanes_for(batch)) for batch in (1, 16, 32)] == [1, 2, 2]
 
 
-AVX2_SCRIPT = """
+NARROW_SCRIPT = """
 import snntorch as snn, torch, snn_rhythm as sr
 from snn_rhythm.compiler.backends.cpu.simd import vectors
 from snn_rhythm.testing import check_engines_agree
@@ -64,6 +64,7 @@ check_engines_agree(sr.Sequential(torch.nn.Linear(11, 19), lif, torch.nn.Linear(
 
 
 @pytest.mark.skipif("+avx2" not in vectors.COMPILER, reason="needs an x86 processor with AVX2")
-def test_the_avx2_kernels():
-    environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
-    subprocess.run([sys.executable, "-c", AVX2_SCRIPT], env=environment, check=True)
+@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx,+avx2,+fma"), ("generic", "")])
+def test_the_kernels_for_older_processors(name, features):
+    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    subprocess.run([sys.executable, "-c", NARROW_SCRIPT], env=environment, check=True)

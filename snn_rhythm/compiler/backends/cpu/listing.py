@@ -208,7 +208,12 @@ class Listing:
         wire, index = cell.drives[drive]
         own, places = self.rows((cell, "drive", drive), cell.size), self.zeros("places", self.widest)
         index_array = NOTHING if index is None else self.array(index.sources)
-        return moves.Pick(own, self.span(cell), self.rows_of(wire, is_gradient), self.span(wire), index_array, places)
+        is_first, is_last = (
+            index is None or not any(tap.wire is wire and tap.index is not None for tap in neighbour)
+            for neighbour in (cell.drives[:drive][-1:], cell.drives[drive + 1 :][:1])
+        )
+        sources = self.rows_of(wire, is_gradient), self.span(wire)
+        return moves.Pick(own, self.span(cell), *sources, index_array, places, is_first, is_last)
 
     def add_cell(self, cell: Cell, is_backward: bool, rows: dict[tuple[str, int], int], is_taped: bool = True) -> None:
         """Add one pass of a cell to the step. `rows` has the fields of its record that depend on its neighbours."""
@@ -217,6 +222,8 @@ class Listing:
             self.tapes[cell] = Taped(self.circuit.masks[cell], len(program.taped))
 
         def field(kind: str, index: int) -> Any:
+            if kind == "sum_mask":
+                return -1 if math.prod(params[index].shape) > 1 else source.SHARED_SUMS - 1
             if kind in ("param", "stride"):
                 return self.tensor(params[index]) if kind == "param" else math.prod(params[index].shape) > 1
             if kind == "setting":
@@ -224,7 +231,7 @@ class Listing:
             if kind in ("output", "grad_output"):
                 return self.rows_of(cell.outputs[index], kind == "grad_output")
             if kind == "grad_param":
-                return self.sums(params[index], cell.size)
+                return self.sums(params[index], cell.size if math.prod(params[index].shape) > 1 else source.SHARED_SUMS)
             return self.state_rows(cell, index) if kind.endswith("state") else rows[kind, index]
 
         flags = self.place("flags", cell.timing) if cell.timing and cell.timing.flags else NOTHING

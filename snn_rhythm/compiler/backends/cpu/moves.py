@@ -102,6 +102,9 @@ class Pick(NamedTuple):
     """This is the source of each reader, or -1. If it is absent, they are numbered alike."""
     places: OwnIndices
     """These zeros are lent to `note_places`."""
+    is_first: Number
+    is_last: Number
+    """Picks from one source that follow each other, as a pooling window's do, note its places only once."""
 
 
 @inlined
@@ -121,7 +124,7 @@ def _source_row(op: Pick, reader: int, is_dense: bool) -> int:
 def _move(op: Pick, frame: Pointer, is_backward: bool) -> None:
     readers, sources = active(op.readers, frame), active(op.sources, frame)
     is_dense = sources.count == op.sources.size
-    if not is_dense:
+    if op.is_first and not is_dense:
         note_places(op.places, sources, True)
     for k in range(readers.count):
         row = _source_row(op, readers.neurons[k], is_dense)
@@ -132,7 +135,7 @@ def _move(op: Pick, frame: Pointer, is_backward: bool) -> None:
             op.reader[k] = op.source[row]
         else:
             op.reader[k] = 0
-    if not is_dense:
+    if op.is_last and not is_dense:
         note_places(op.places, sources, False)
 
 

@@ -18,7 +18,7 @@ from snn_rhythm.compiler.backends.cpu.records import (
     active,
     everyone,
 )
-from snn_rhythm.compiler.backends.cpu.simd.arithmetic import fma, splat
+from snn_rhythm.compiler.backends.cpu.simd.arithmetic import add, fma, splat
 from snn_rhythm.compiler.backends.cpu.simd.blocks import accumulate, counter, dots, each, lane, register_sums, zero_like
 from snn_rhythm.compiler.backends.cpu.simd.pointers import address_of, shifted
 from snn_rhythm.compiler.backends.cpu.simd.vectors import REGISTER, Pointer, inlined
@@ -151,11 +151,20 @@ class BiasGradient(NamedTuple):
     grad: Rows
     receivers: Span
     sums: Sums
-    """There is one for each neuron."""
+    """There is one for each run."""
+    run: Number
+    """So many neighbouring neurons share a bias and are on together, as the positions of a channel may be."""
 
 
 @inlined
 def bias_gradient(op: BiasGradient, frame: Pointer) -> None:
     on = active(op.receivers, frame)
-    for k in range(on.count):
-        accumulate(op.sums, on.neurons[k], op.grad[k])
+    if op.run == 1:
+        for k in range(on.count):
+            accumulate(op.sums, on.neurons[k], op.grad[k])
+        return
+    for first in range(0, on.count, op.run):
+        total = op.grad[first]
+        for k in range(first + 1, first + op.run):
+            total = add(total, op.grad[k])
+        accumulate(op.sums, on.neurons[first] // op.run, total)

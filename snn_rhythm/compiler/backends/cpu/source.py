@@ -14,6 +14,9 @@ from snn_rhythm.compiler.ir.arithmetic import Expr
 from snn_rhythm.compiler.ir.program import Program
 from snn_rhythm.compiler.ir.schedule import Flag
 
+SHARED_SUMS = 64
+"""The gradient of a parameter that all neurons share is added up in this many registers, which stay in the cache."""
+
 _OPERATIONS = {
     **{op: op + "({})" for op in ("neg", "absolute", "exp", "log", "sqrt")},
     **{op: op + "({}, {})" for op in ("add", "sub", "mul", "div", "gt", "ge", "eq", "ne")},
@@ -101,6 +104,7 @@ def cell_fields(program: Program, params: int, is_backward: bool) -> list[tuple[
         fields += [("drive", index, "Rows") for index in program.known_drives]
         fields += [("output", index, "Rows") for index in program.recomputed]
         fields += [("grad_param", index, "Sums") for index in program.learned]
+        fields += [("sum_mask", index, "Number") for index in program.learned]
     return fields
 
 
@@ -122,7 +126,10 @@ def cell_source(program: Program, params: int, lanes: int, is_backward: bool) ->
         stores = [
             *_stores("cell.grad_drive{}[k] = {{}}", enumerate(program.grad_drives)),
             *_stores("cell.grad_state{}[n] = {{}}", _changed("grad_state", program.grad_state)),
-            *_stores("accumulate(cell.grad_param{}, n, {{}})", zip(program.learned, program.grad_params, strict=True)),
+            *_stores(
+                "accumulate(cell.grad_param{0}, n & cell.sum_mask{0}, {{}})",
+                zip(program.learned, program.grad_params, strict=True),
+            ),
             *_stores("cell.output{}[k] = {{}}", ((index, program.outputs[index]) for index in program.recomputed)),
         ]
         body = [f"prefetch(cell.tape, pair * {taped} + {index - TAPE_ROWS_AHEAD})" for index in range(taped)]

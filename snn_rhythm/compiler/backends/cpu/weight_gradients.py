@@ -46,8 +46,9 @@ class WeightGradients:
     def add(self, node: Product | Convolution) -> None:
         listing, receivers = self.listing, self.listing.span(node)
         if node.bias is not None and node.bias in self.wanted:
-            grad, sums = listing.rows_of(outputs_of(node)[0], True), listing.sums(node.bias, receivers.size)
-            self._add(products.bias_gradient, products.BiasGradient(grad, receivers, sums))
+            run = len(node.taps) if isinstance(node, Convolution) and node.is_by_channel else 1
+            grad, sums = listing.rows_of(outputs_of(node)[0], True), listing.sums(node.bias, receivers.size // run)
+            self._add(products.bias_gradient, products.BiasGradient(grad, receivers, sums, run))
         if node.weight in self.wanted:
             self._convolution(node) if isinstance(node, Convolution) else self._product(node)
 

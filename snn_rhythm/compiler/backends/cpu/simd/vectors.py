@@ -7,14 +7,15 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.codegen import get_host_cpu_features
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-_FEATURES = numba.config.CPU_FEATURES or get_host_cpu_features()
+_TARGET = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = _TARGET[-1]
 _HAS_AVX512 = "+avx512f" in _FEATURES
 PERMUTATION = "llvm.x86.avx512.permvar.sf.512" if _HAS_AVX512 else "llvm.x86.avx2.permps" * ("+avx2" in _FEATURES)
+"""This instruction permutes a register by indices in another. Some processors have none."""
 REGISTER = 16 if _HAS_AVX512 else 8
 """A register holds this many floats."""
 WIDEST = 64 if _HAS_AVX512 else 16
@@ -23,7 +24,7 @@ BLOCK = 8
 """This is the side of the square that `transpose_block` copies."""
 
 
-COMPILER = f"Numba {numba.__version__} for {cpu_target.target_context.codegen().magic_tuple()}"
+COMPILER = f"Numba {numba.__version__} for {_TARGET}"
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels allocate nothing, so need no reference counting.
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 
