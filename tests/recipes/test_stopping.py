@@ -151,17 +151,16 @@ def test_two_nodes_under_torchrun_train_as_one_does(cli, settings):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    # What torchrun sets for each node's worker.
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2"}
-    meeting |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    meeting["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    command = [sys.executable, "-m", "snn_rhythm_recipes", *words, "nodes=2", "--out", "two"]
-    nodes = [subprocess.Popen(command, env=os.environ | meeting | {"RANK": n, "GROUP_RANK": n}) for n in "01"]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    launch += ["--local-addr=127.0.0.1", f"--master-port={port}"]
+    command = ["-m", "snn_rhythm_recipes", *words, "nodes=2", "--out", "two"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    nodes = [subprocess.Popen([*launch, f"--node-rank={rank}", *command], env=environment) for rank in range(2)]
     try:
         assert [node.wait(400) for node in nodes] == [0, 0]
     finally:
         for node in nodes:
-            node.kill()
+            node.terminate()
     cli(*words, "--out", "one")
     torch.testing.assert_close(last_weights("two"), last_weights("one"))
     assert result("two")["epochs"] == 2

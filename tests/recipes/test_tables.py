@@ -1,5 +1,6 @@
 """Tables of signals: reading them, the roles of their columns, and the windows that are cut from them."""
 
+import pickle
 import re
 import tracemalloc
 from pathlib import Path
@@ -87,13 +88,14 @@ def test_a_gap_is_found_in_any_form_of_time_and_midnight_is_none(form):
     assert sorted(starts) == [0, 10, 20, 30, 40, 45, 55, 65, 75, 85, 90]
 
 
-def test_an_index_and_a_time_are_known_without_their_headings():
+def test_an_index_a_time_and_a_copy_of_the_label_are_known_without_their_headings():
     rng = np.random.default_rng(0)
     columns = {"n": np.arange(600), "Zeit": 7 + np.arange(600) / 50, "slow": np.sin(np.arange(600) / 400).round(6)}
-    columns |= {"T": rng.normal(size=600), "machine_temp": rng.normal(size=600), "was": ["on"] * 300 + ["off"] * 300}
+    columns |= {"machine_temp": rng.normal(size=600), "was": ["on"] * 300 + ["off"] * 300}
+    columns |= {"y": [7] * 300 + [3] * 300, "T": np.arange(600) // 70 + 0.5}
     pd.DataFrame(columns).to_csv("log.csv", index=False)
     found = opened("log.csv", window=10)[0].encoding.columns
-    assert (found.features, found.time, found.targets) == (("slow", "T", "machine_temp"), ("Zeit",), ("was",))
+    assert (found.features, found.time, found.targets) == (("slow", "machine_temp", "T"), ("Zeit",), ("was",))
 
 
 @settings(max_examples=15)
@@ -200,6 +202,22 @@ def test_a_table_for_each_recording_is_matched_by_its_headings(has_manifest):
             "data/list.csv", ["file,label", *(f"{each[1]}/{at}.csv,{each[1]}" for at, each in enumerate(expected))]
         )
     assert sorted(each for part in contents("data").values() for each in part) == sorted(expected)
+
+
+@pytest.mark.parametrize(("target", "described"), [("label", "a class for each sample"), ("y", "(y) for each step")])
+def test_a_column_can_name_the_recordings(target, described):
+    rng = np.random.default_rng(0)
+    rows = [f"{trial},{rng.normal()},{rng.normal()},{'ab'[trial % 2]}" for trial in range(12) for _ in range(5 + trial)]
+    task, splits = opened(write_lines("log.csv", ["trial,x,y,label", *rows]), target=target)
+    assert str(task.target).endswith(described)
+    assert sorted(len(each.source) for split in splits.values() for each in split.samples) == list(range(5, 17))
+    twin = pickle.loads(pickle.dumps(splits["test"]))  # As a process that loads data gets it.
+    assert np.array_equal(twin.read(twin.samples[0])[0], splits["test"].read(splits["test"].samples[0])[0])
+
+
+def test_a_table_with_its_label_last_is_not_taken_for_the_archives():
+    with pytest.raises(RecipeError, match=r"line 1, begins with 0\.25"):
+        opened(write_lines("beats_train.csv", ["0.25,0.5,0.75,1", "0.5,0.5,0.5,0"] * 4))
 
 
 def test_an_unlabelled_row_of_a_manifest_is_named():

@@ -32,6 +32,10 @@ def read_archive(path: Path, decimal: str | None = None) -> Iterator[Case]:
 
 
 def _table_cases(table: Table) -> Iterator[Case]:
+    if table.header is not None:
+        raise RecipeError(
+            f"{table.path} has a header, where the archive's form has only a label and values in each row"
+        )
     for chunk in table.chunks(text=[0]):
         codes, labels = distinct(chunk[0])
         values = np.column_stack([table.numbers(chunk[place]) for place in chunk.columns[1:]] or [codes * np.nan])

@@ -6,16 +6,16 @@ from collections import Counter
 import numpy as np
 
 from snn_rhythm_recipes.config import Section
-from snn_rhythm_recipes.data.cells import CLOCK, DATE, as_number, is_missing
+from snn_rhythm_recipes.data.cells import CLOCK, DATE, as_number, is_missing, is_number
 from snn_rhythm_recipes.data.files import folded
 from snn_rhythm_recipes.data.tables import Table
 from snn_rhythm_recipes.errors import RecipeError, unknown
 from snn_rhythm_recipes.own_data.options import DataOptions
 from snn_rhythm_recipes.own_data.samples import split_named
 
-CLASS_HEADINGS = ("label", "labels", "class", "classlabel", "category", "activity", "activitylabel", "gesture")
+_CLASS_HEADINGS = ("label", "labels", "class", "classlabel", "category", "activity", "activitylabel", "gesture")
 _HEADINGS = {
-    "label": (*CLASS_HEADINGS, "target", "annotation", "groundtruth"),
+    "label": (*_CLASS_HEADINGS, "target", "annotation", "groundtruth"),
     "group": ("subject", "subj", "participant", "person", "patient", "user", "speaker", "volunteer", "group"),
     "recording": ("recording", "session", "trial", "series", "sequence", "take", "run", "file", "device", "machine"),
     "split": ("split", "set", "subset", "partition"),
@@ -24,7 +24,10 @@ _HEADINGS = {
     "calendar": ("year", "quarter", "month", "week", "weekday", "day", "hour", "minute"),
 }
 _SUFFIXES = ("id", "no", "nr", "num", "number", "name", "code", "index", "idx")
-_TIME_WORDS = {*_HEADINGS["time"], "t", "ts", "s", "sec", "secs", "seconds", "ms", "millis", "us", "ns", "elapsed"}
+_ROLES = {heading: role for role, headings in _HEADINGS.items() for heading in headings}
+_TIME_WORDS = {*_HEADINGS["time"], "sec", "secs", "seconds", "millis", "elapsed"}
+_COUNTING_WORDS = {"t", "ts", "s", "ms", "us", "ns", "step", "timestep", "frame"}
+"""These may also name a temperature or a unit, so such a column is a time only if it rises at most rows."""
 _MEASURE = re.compile(r"[^\w\s]{0,2} ?[-+(]?\d[\d.,' ]*\)?\s?[^\d\s]{0,5}|true|false", re.IGNORECASE)
 """A number, perhaps with a unit. Such a column is a feature, so that a cell which cannot be read is named."""
 
@@ -60,7 +63,7 @@ def place_of(name: str, table: Table) -> int | None:
 
 
 def is_class_heading(name: str) -> bool:
-    return _stem(name) in CLASS_HEADINGS
+    return _stem(name) in _CLASS_HEADINGS
 
 
 def choose_columns(table: Table, options: DataOptions, needs_target: bool) -> Columns:
@@ -117,39 +120,35 @@ def _named(table: Table, key: str, names: list[str] | None) -> list[str]:
 def _role(heading: str | None, cells: list[str], decimal: str) -> str:
     """`heading` is None in a table without a header."""
     filled, words = [cell for cell in cells if not is_missing(cell)], _words(heading or "")
-    named = (
-        next((role for role, own in _HEADINGS.items() if _stem(heading or "") in own), None)
-        if heading is not None
-        else None
-    )
-    if named == "split" and not all(map(split_named, filled)):
-        named = "recording"
-    if words[-1:] == ["id"] and named in (None, "index"):
-        named = "index" if len(set(cells)) == len(cells) else "recording"
-    if named == "label" or (named and filled):
+    named = None if heading is None else _ROLES.get(_stem(heading))
+    if named == "label":
         return named
     if not filled:
         return "empty"
+    steps = np.diff(np.array([as_number(cell, decimal) for cell in filled], np.float64))
+    steps = -steps if (steps < 0).sum() > (steps > 0).sum() else steps
+    rising = (steps > 0).sum() / max(len(steps), 1)
+    if named in (None, "index") and (words[-1:] == ["id"] or words == ["sample"]):
+        return "index" if len(set(cells)) == len(cells) or rising > 0.9 else "recording"
+    if named:
+        return "recording" if named == "split" and not all(map(split_named, filled)) else named
     if 2 * sum(bool(DATE.fullmatch(cell) or CLOCK.fullmatch(cell)) for cell in filled) > len(filled):
         return "time"
     if not _is_measured(filled):
         return "text"
-    steps = np.diff(np.array([as_number(cell, decimal) for cell in filled], np.float64))
-    if len(steps) and _TIME_WORDS & set(words) and (steps > 0).any() and (steps >= 0).mean() > 0.95:
+    is_clock = _TIME_WORDS & set(words) and rising > 0 and (steps >= 0).mean() > 0.95
+    if is_clock or (_COUNTING_WORDS & set(words) and rising > 0.8):
         return "time"
-    if len(steps) >= 5 and (usual := np.median(steps)) and (np.abs(steps / usual - 1) < 0.5).mean() > 0.95:
+    if len(steps) >= 5 and (usual := np.median(steps)) > 0 and (np.abs(steps / usual - 1) < 0.5).mean() > 0.95:
         # A smooth signal can rise steadily for a while too, but its steps drift.
         first, last = np.median(steps[: len(steps) // 3]), np.median(steps[-len(steps) // 3 :])
-        if abs(first - last) <= 0.01 * abs(usual):
-            return "index" if abs(usual) == 1 else "ramp"
+        if abs(first - last) <= 0.01 * usual:
+            return "index" if usual == 1 else "ramp"
     return "feature"
 
 
 def _is_measured(cells: list[str]) -> bool:
-    return 2 * sum(
-        bool(_MEASURE.fullmatch(cell)) or as_number(cell, ".") is not None or as_number(cell, ",") is not None
-        for cell in cells
-    ) > len(cells)
+    return 2 * sum(bool(_MEASURE.fullmatch(cell)) or is_number(cell) for cell in cells) > len(cells)
 
 
 def _time_among(names: list[str], cells: dict[str, list[str]]) -> list[str]:
@@ -173,8 +172,7 @@ def _words(heading: str) -> list[str]:
 def _stem(heading: str) -> str:
     """`subject` for "Subject ID" and for "subjectid"."""
     stem = "".join(_words(heading))
-    known = {name for own in _HEADINGS.values() for name in own}
-    return next((stem.removesuffix(end) for end in _SUFFIXES if stem.removesuffix(end) in known), stem)
+    return next((stem.removesuffix(end) for end in _SUFFIXES if stem.removesuffix(end) in _ROLES), stem)
 
 
 def _listed(names: list[str] | tuple[str, ...]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from snn_rhythm_recipes.data.archives import read_archive
+from snn_rhythm_recipes.data.cells import is_number
 from snn_rhythm_recipes.data.digests import digest_of
 from snn_rhythm_recipes.data.tables import Table
 from snn_rhythm_recipes.errors import RecipeError
@@ -30,9 +31,15 @@ def cases_of_archives(files: Inventory, options: DataOptions) -> Inventory:
     """A sample for each row of the UCR and UEA archives' files."""
     inventory, store, is_value = replace(files, samples=[]), Store(), False
     for file in files.samples:
-        for case in progress(read_archive(Path(str(file.source)), options.decimal_mark), "reading", "row"):
+        is_table_row = (path := Path(str(file.source))).suffix.lower() != ".ts"
+        for case in progress(read_archive(path, options.decimal_mark), "reading", "row"):
             if not case.label:
                 raise RecipeError(f"{file.source}, line {case.line}, has no label")
+            if "." in case.label and is_number(case.label) and is_table_row and options.classes is None:
+                raise RecipeError(
+                    f"{file.source}, line {case.line}, begins with {case.label}, where the archive's form has a class; "
+                    "if the first column holds values to estimate, give data.classes=false"
+                )
             window, is_value = Series.of(store, str(file.source), case.x, line=case.line).whole(), case.is_value
             inventory.samples.append(Sample(window, case.label, file.split, digest=f"{file.digest}:{case.line}"))
     if not inventory.samples:
@@ -47,11 +54,10 @@ def cases_of_archives(files: Inventory, options: DataOptions) -> Inventory:
 def windows_of_logs(files: Inventory, options: DataOptions, columns: Columns | None) -> Inventory:
     """`files` are logs, or recordings with a label each. The first sets the `columns`, if they are not given."""
     first = Table.open(Path(str(files.samples[0].source)), options.decimal_mark)
-    is_labelled = (
-        bool(files.headings or any(file.label or len(file.values) for file in files.samples)) and not options.horizon
-    )
+    is_labelled = bool(files.samples[0].label or files.samples[0].values) and not options.horizon
     if is_labelled and files.headings:
         options = options.model_copy(update={"target": None})  # It names a column of the manifest.
+    is_guessed = columns is None and not options.features
     columns = columns or choose_columns(first, options, needs_target=not is_labelled)
     if not (options.window or options.horizon or columns.recording or len(files.samples) > 1):
         raise RecipeError(f"{first.path} is one long log; say how many rows make a sample, as in data.window=200")
@@ -60,8 +66,13 @@ def windows_of_logs(files: Inventory, options: DataOptions, columns: Columns | N
     for file in progress(files.samples, "reading", "table"):
         table = first if file is files.samples[0] else Table.open(Path(str(file.source)), options.decimal_mark)
         origins |= dict.fromkeys(reader.read(table), file)
+    if is_guessed and (copies := reader.copies_of_the_label()):
+        if not (features := tuple(name for name in columns.features if name not in copies)):
+            raise RecipeError(f"{first.path} has no columns of signals, as {copies[0]!r} only repeats the label")
+        return windows_of_logs(files, options, columns.model_copy(update={"features": features}))
     for series, file in origins.items():
         series.group, series.split = file.group or series.group, file.split or series.split
+    files.column_splits = {series.split for series in origins}
 
     inventory = replace(files, samples=[], columns=columns, window=options.window)
     inventory.notes.append(f"{first.path.name}: {columns.described(first.names)}")
@@ -105,7 +116,7 @@ def _cut_logs(inventory: Inventory, origins: Origins, options: DataOptions, read
     parts, per_step = stretches(by_target=False), False
     if columns.targets:
         steady = stretches(by_target=True)
-        is_unsteady = _are_few(steady, reader, codes) if size else len(steady) > len(parts)
+        is_unsteady = _are_few(steady, reader, codes) or (not size and len(steady) > 1.5 * len(parts))
         per_step = is_unsteady if options.per_step is None else options.per_step
         parts = parts if per_step else steady
         kind, names = ("values", columns.targets) if codes is None else ("classes", ())

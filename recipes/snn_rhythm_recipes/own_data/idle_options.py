@@ -9,7 +9,7 @@ from snn_rhythm_recipes.own_data.targets import Target
 
 def refuse_idle_options(config: Config, found: Inventory, encoding: Encoding, target: Target) -> None:
     """`found` are the user's files or items, before any windows are cut."""
-    given, kind = {sample.split for sample in found.samples}, encoding.kind
+    given, kind = {sample.split for sample in found.samples} | found.column_splits, encoding.kind
     is_dataset = isinstance(found.samples[0].source, DatasetItem)
     is_log, is_forecast = getattr(encoding, "columns", None) is not None, bool(target.horizon)
     is_varied = kind == "audio" or (kind == "events" and has_frames(encoding.shape)) or bool(encoding.window)

@@ -1,6 +1,7 @@
 """Finds the files in a folder: by its manifest, by its class folders, or as tables of signals."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from snn_rhythm_recipes.data.arrays import ARRAY_ENDINGS
@@ -77,7 +78,11 @@ def _list_file(path: Path, options: DataOptions) -> Inventory:
     if path.suffix.lower() in ENDINGS and not is_table(path):
         raise MissingDataError(f"{path} is a single recording")
     if not is_table(path):
-        raise MissingDataError(f"{path} is no table that can be read; those end in {' '.join(_TEXT_ENDINGS)}")
+        is_listed = False
+        with suppress(RecipeError):  # It may be no text at all.
+            is_listed = is_manifest(path, options)
+        if not is_listed:
+            raise MissingDataError(f"{path} is no table that can be read; those end in {' '.join(_TEXT_ENDINGS)}")
     if is_archive(path, options):
         pair = [each for each in entries(path.parent, f"*{path.suffix}") if _dataset_of(each) == _dataset_of(path)]
         return _unlabelled(pair or [path])

@@ -31,6 +31,8 @@ class LogReader:
         self._codes: dict[str, int] = {}
         self._spellings: dict[int, Counter] = {}
         self._values: set[float] = set()
+        self._copies: dict[int, dict[float, float]] = {at: {} for at in range(len(columns.features))}
+        """For each feature that has so far had one value for each target, those values."""
 
     def read(self, table: Table) -> list[Series]:
         """A series for each group, recording and split in the table. Only the features must be there."""
@@ -51,6 +53,8 @@ class LogReader:
             ]
             signals += [table.numbers(chunk[at]) for at in places["features"]]
             self._count_missing(table, chunk, dict(zip(places["targets"] + places["features"], signals, strict=True)))
+            if len(places["targets"]) == 1 and self._copies:
+                self._follow_copies(signals[0], signals[1:])
             rows, self.rows = np.column_stack([chunk.index, times, *signals]), self.rows + len(chunk)
             for key, own in _by_key(table, chunk, keys, places["split"]).items():
                 if key not in found:
@@ -71,6 +75,21 @@ class LogReader:
         if is_possible and are_classes(self._values, is_class_heading(names[0])):
             return {value: as_label(str(value)) for value in self._values}
         return None
+
+    def copies_of_the_label(self) -> list[str]:
+        """The features that only give each class a number of its own."""
+        copies = (at for at, values in self._copies.items() if 1 < len(values) == len(set(values.values())))
+        return [self.columns.features[at] for at in copies] if self.classes() else []
+
+    def _follow_copies(self, target: np.ndarray, features: list[np.ndarray]) -> None:
+        is_labelled = ~np.isnan(target)
+        codes, firsts, places = np.unique(target[is_labelled], return_index=True, return_inverse=True)
+        for at, known in list(self._copies.items()):
+            values = features[at][is_labelled]
+            pairs = zip(codes.tolist(), values[firsts].tolist(), strict=True)
+            is_copy = len(known) + len(codes) <= 2 * _MOST_CLASSES and (values == values[firsts][places]).all()
+            if not (is_copy and all(known.setdefault(code, value) == value for code, value in pairs)):
+                del self._copies[at]
 
     def _holds_labels(self, table: Table, places: list[int]) -> bool:
         if len(places) != 1 or self.options.horizon:

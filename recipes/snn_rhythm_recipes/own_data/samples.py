@@ -87,6 +87,8 @@ class Inventory:
     columns: "Columns | None" = None
     window: int | None = None
     """The roles in the tables of signals, and the rows that make a sample."""
+    column_splits: set[str | None] = field(default_factory=set)
+    """The splits that a column of those tables names."""
 
 
 def split_named(name: str) -> str | None:
