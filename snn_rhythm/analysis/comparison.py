@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from snn_rhythm.analysis.activity import activity_of
 from snn_rhythm.analysis.instrument import copy_of
@@ -107,9 +107,9 @@ def compare(
         failures = "".join(f"\n  {each.name}: {each.failure}" for each in candidates)
         raise RuntimeError(f"no candidate has a score:{failures}") from next(iter(errors), None)
     top = max(each.score for each in scored)
-    winner = min(
-        (each for each in scored if each.score >= top - tolerance * abs(top)), key=lambda each: each.operations
-    )
+    close = [each for each in scored if each.score >= top - tolerance * abs(top)]
+    are_counted = not any(math.isnan(each.operations) for each in close)
+    winner = min(close, key=lambda each: each.operations if are_counted else each.duty)
     _enlist(models[winner.name])
     return Comparison(candidates, winner, tolerance, models[winner.name])
 
@@ -159,7 +159,11 @@ def _tried(
 def _operations(model: nn.Module, example: Any, samples: int) -> float:
     device = device_of(model)  # Training may have moved it.
     inputs = private.tree_map_only(Tensor, lambda x: x.to(device, copy=True), inputs_of(example))
-    work = activity_of(model, inputs, samples)
+    try:
+        work = activity_of(model, inputs, samples)
+    except Exception as error:  # The training has been paid for, and the duty can rank the candidates too.
+        warnings.warn(f"operations could not be counted, so the lowest duty is the cheapest: {error}", stacklevel=4)
+        return math.nan
     return work.synaptic_operations + sum(layer.neuron_updates for layer in work.layers.values())
 
 

@@ -17,6 +17,7 @@ from torch.overrides import has_torch_function
 
 from snn_rhythm.adapter import Adapter, Gated
 from snn_rhythm.conventions import AttributeAdapter, TupleAdapter
+from snn_rhythm.gating.registry import is_neuron
 from snn_rhythm.support import private
 
 SUFFIX = "_gain"
@@ -41,14 +42,19 @@ def amplify(module: nn.Module, name: str, gain: Tensor) -> None:
 
 def can_amplify(module: nn.Module, name: str) -> bool:
     """Whether every use that `module` makes of its weight `name` would get the gain."""
-    if hasattr(module, name + SUFFIX) and name not in vars(module).get(_NAMES, ()):
+    if _is_taken(module, name):
         return False
-    if isinstance(module, Gated):
-        return isinstance(module.adapter, AttributeAdapter | TupleAdapter)
+    if is_neuron(module):
+        return isinstance(module, Gated) and isinstance(module.adapter, AttributeAdapter | TupleAdapter)
     # Only `forward` gets the gain, and another method that reads the weight may be called from outside.
     classes = [cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.")]
     methods = [method for cls in classes for key, method in vars(cls).items() if key not in _SAFE_METHODS]
     return "forward" not in vars(module) and not any(_mentions(method, name) for method in methods)
+
+
+def _is_taken(module: nn.Module, name: str) -> bool:
+    """Whether the module has something of its own where the gain of its weight `name` would go."""
+    return hasattr(module, name + SUFFIX) and name not in vars(module).get(_NAMES, ())
 
 
 def _mentions(method: Any, name: str) -> bool:
@@ -98,18 +104,20 @@ def _adopt_gains(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: An
     is_gated = any(f"{name}.rhythm.period" in state for name in modules)
     for path, module in modules.items():
         start = f"{path}." if path else ""
-        if is_gated and _NAMES in vars(module) and any(key.startswith(start) for key in state):
+        stored = dict(_stored_gains(module, state, start))
+        has_others = not stored.keys() >= set(vars(module).get(_NAMES, ()))
+        if is_gated and has_others and any(key.startswith(start) for key in state):
             _remove_own_gains(module)
-        for name, gain in _stored_gains(module, state, start):
-            amplify(module, name, gain)
+        for name, gain in stored.items():
+            if getattr(getattr(module, name + SUFFIX, None), "shape", None) != gain.shape:
+                amplify(module, name, gain)
         for name in vars(module).get(_NAMES, ()):  # Weights of the ungated model leave the gains as they are.
             cast(dict[str, Any], state).setdefault(start + name + SUFFIX, getattr(module, name + SUFFIX))
 
 
 def _stored_gains(module: nn.Module, state: Mapping[str, Any], start: str) -> Iterator[tuple[str, Tensor]]:
     for name in dict.fromkeys(["weight", *(name for name, _ in module.named_parameters(recurse=False))]):
-        is_users_own = hasattr(module, name + SUFFIX) and name not in vars(module).get(_NAMES, ())
-        if (key := start + name + SUFFIX) in state and not is_users_own and hasattr(module, name):
+        if (key := start + name + SUFFIX) in state and not _is_taken(module, name) and hasattr(module, name):
             yield name, state[key]
 
 

@@ -15,8 +15,8 @@ from snn_rhythm.support import private
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def batch_axes(model: nn.Module, inputs: tuple[Any, ...], shapes: Shapes) -> dict[str, int]:
-    """For each layer, given the `shapes` that the layers have in `model(*inputs)`.
+def batch_axes(model: nn.Module, inputs: tuple[Any, ...], shapes: Shapes) -> dict[str, int | None]:
+    """For each layer, given the `shapes` that the layers have in `model(*inputs)`. None stands for no batch.
 
     The batch has the length of one of the input's axes. Where that does not settle it, the model is tried on an input
     with one such axis longer, and the axis that grows with it is the batch.
@@ -24,14 +24,20 @@ def batch_axes(model: nn.Module, inputs: tuple[Any, ...], shapes: Shapes) -> dic
     tensors = [leaf for leaf in private.tree_leaves(inputs) if isinstance(leaf, Tensor)]
     lengths = tuple(max(tensors, key=torch.numel).shape) if tensors else ()
     fitting = {name: [at for at, size in enumerate(shape) if size in lengths] for name, shape in shapes.items()}
-    if any(axes != [0] for axes in fitting.values()):
+    if any(axes != [0] or len(shapes[name]) == 1 for name, axes in fitting.items()):
         for axis in range(len(lengths)):
             longer = _shapes_in(model, _lengthened(inputs, axis, lengths[axis]), len(shapes))
             grown = {name: _changed_axis(shape, longer.get(name, shape)) for name, shape in shapes.items()}
             if any(at is not None for at in grown.values()):
-                return {name: at or 0 for name, at in grown.items()}
-    # The model has one batch size built in, or takes no batch.
-    return {name: axes[0] if len(axes) == 1 and len(shapes[name]) == 2 else 0 for name, axes in fitting.items()}
+                return {name: _guessed(shapes[name], []) if at is None else at for name, at in grown.items()}
+    return {name: _guessed(shapes[name], axes) for name, axes in fitting.items()}
+
+
+def _guessed(shape: tuple[int, ...], fitting: list[int]) -> int | None:
+    """For a model that has one batch size built in, or takes no batch."""
+    if len(shape) < 2:
+        return None
+    return 1 if len(shape) == 2 and fitting == [1] else 0
 
 
 def _changed_axis(shape: tuple[int, ...], other: tuple[int, ...]) -> int | None:

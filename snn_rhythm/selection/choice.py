@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 
 def choose(layer: Layer, found: Survey, given: Mapping[str, Any]) -> Choice:
     """For a layer that is to have a rhythm. The user's `given` settings win."""
-    if layer.batch_axis and layer.features is not None and len(layer.features) == 1:
+    if layer.shape is not None and len(layer.shape) <= 2 and layer.batch_axis == len(layer.shape) - 1:
         return Choice(None, "its samples lie along its last axis, where the rhythm would go")
     if layer.steps is None or given.keys() & {"period", "duty"}:
         settings, reason = _cut_to(layer.steps, PAPER), "your settings"

@@ -47,7 +47,8 @@ class Layer:
     """No other neurons come before it."""
     shape: tuple[int, ...] | None = None
     """Of its state, with the batch."""
-    batch_axis: int = 0
+    batch_axis: int | None = 0
+    """None if it has no batch."""
     steps: int | None = None
     has_still_input: bool = False
     """It is given the same at every step."""

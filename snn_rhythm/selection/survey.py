@@ -80,7 +80,7 @@ def survey_by_example(
     for name, axis in axes.items():
         layers[name].batch_axis = axis
     first = next(iter(layers.values()))
-    batch = first.shape[first.batch_axis] if first.shape and len(first.shape) > 1 else 1
+    batch = first.shape[first.batch_axis] if first.shape and first.batch_axis is not None else 1
 
     tensors = [leaf for leaf in private.tree_leaves(inputs) if isinstance(leaf, Tensor)]
     x = max(tensors, key=torch.numel, default=torch.zeros(1)).to_dense().float()
@@ -122,7 +122,8 @@ def _followed(model: nn.Module, inputs: tuple[Any, ...], ungated: Container[str]
         try:
             for module in model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
-                    hooks += [module.register_forward_pre_hook(flow.enter), module.register_forward_hook(flow.leave)]
+                    hooks.append(module.register_forward_pre_hook(flow.enter, prepend=True))
+                    hooks.append(module.register_forward_hook(flow.leave, always_call=True))
             observe(model, flow.see)
             with flow:
                 result = model(*inputs)

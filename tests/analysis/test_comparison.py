@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import snn_rhythm as sr
+from snn_rhythm import analysis
 
 X = 3 * torch.rand(64, 2, 3, generator=torch.Generator().manual_seed(0))
 NAMES = ["ungated", "gate_model", "gentle", "moderate", "sparse", "paper"]
@@ -95,6 +96,21 @@ def test_operations_are_counted_for_one_sample():
     nn.init.constant_(net.net[0].bias, -100)
     ungated = sr.compare(net, X, lambda model: 1, progress=False).candidates[0]
     assert ungated.operations == 64 * 32 * (3 + 1)  # No neuron fires, so the readout does nothing.
+
+
+def test_a_gain_adds_no_operation_and_leaves_spikes_as_accumulates():
+    net = Hidden()
+    work = [analysis.activity(sr.gate_model(copy.deepcopy(net), X, gain=gain), X) for gain in (True, False)]
+    assert work[0] == work[1]
+    assert work[0].synapses["net.2.weight"].accumulates > 0
+
+
+def test_the_duty_decides_where_operations_cannot_be_counted():
+    net = Hidden()
+    net.spare = snn.LeakyParallel(2, 2)
+    with pytest.warns(UserWarning, match="could not be counted"):
+        trial = sr.compare(net, X, scoring(1, 0, 1, 1, 0, 0), exclude="spare", progress=False)
+    assert trial.winner.name == "moderate"
 
 
 def test_failures_are_reported_and_cannot_win(capsys):

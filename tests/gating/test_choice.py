@@ -175,6 +175,17 @@ def test_the_rhythm_never_lands_on_the_batch(axes, size, batch):
     torch.testing.assert_close(y, y[:1].expand_as(y))
 
 
+def test_a_layer_of_one_axis_is_gated_only_if_that_is_not_the_batch():
+    class Single(Turned):
+        def forward(self, x):
+            sr.reset(self)
+            return sum(self.out(self.lif(self.into(frame)[:, 0])[0][:, None].expand(-1, 36)) for frame in x)
+
+    with pytest.warns(UserWarning, match="samples lie along its last axis"):
+        sr.gate_model(Single(()), torch.rand(30, 4, 3))
+    assert sr.gate_model(Answering(3, 5, pooled), torch.rand(300, 3)).first.rhythm.size == (300,)
+
+
 def test_inline_dynamics_are_shown_how_to_become_a_neuron():
     with pytest.raises(ValueError, match="no known neuron") as caught:
         sr.gate_model(nn.Linear(3, 3), torch.rand(9, 2, 3))
