@@ -19,7 +19,9 @@ from snn_rhythm.selection.survey import Survey
 
 def add_gains(model: nn.Module, found: Survey, rhythms: Mapping[str, Rhythm]) -> None:
     """Amplify the weights that read the layers to which these `rhythms` have been given."""
-    duties = {name: (rhythm.on / rhythm.period).cpu() for name, rhythm in rhythms.items() if rhythm.size is not None}
+    duties: dict[str | None, Tensor] = {
+        name: (rhythm.on / rhythm.period).cpu() for name, rhythm in rhythms.items() if rhythm.on.any()
+    }
     for (path, name), reader in found.readers.items():
         module = uncompiled(model.get_submodule(path))
         gain_for = functools.partial(_gain_for, reader, found, duties)
@@ -30,13 +32,11 @@ def add_gains(model: nn.Module, found: Survey, rhythms: Mapping[str, Rhythm]) ->
             amplify(module, name, gain)
 
 
-def _gain_for(reader: Reader, found: Survey, duties: Mapping[str, Tensor], senders: Senders) -> float:
+def _gain_for(reader: Reader, found: Survey, duties: Mapping[str | None, Tensor], senders: Senders) -> float:
     """Where all neurons of the `senders` have the duty d, it is 1 / d."""
     if senders <= reader.receivers:
         return 1  # Feedback that is amplified grows from step to step, and so does its gradient.
-    layers = [
-        duties[name] if name in duties and duties[name].any() else torch.ones(1) for name in sorted(senders, key=str)
-    ]
+    layers = [duties.get(name, torch.ones(1)) for name in senders]
     if all(found.layers[name].is_integrator for name in reader.receivers):
         # A readout has no threshold to overdrive, and learns best where the slow neurons count in full.
         layers = [1 / (1 / each[each > 0]).mean() for each in layers]
