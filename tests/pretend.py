@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from snn_rhythm.compiler.backends.cuda import backend, launching
-from snn_rhythm.compiler.capture import watch
+from snn_rhythm.compiler.capture import objects
 from snn_rhythm.compiler.planning import planner
 from snn_rhythm.support import private
 
@@ -116,6 +116,6 @@ def launch(kernel, grid, *args, real=launching.launch, **constants):
 
 
 private.THIN_SUBCLASSES.append(Elsewhere)
-watch._LIBRARIES |= {__name__}  # A real device runs no Python for a capture to follow.
+objects._TRUSTED += (f"{__name__}.",)  # A real device runs no Python for a capture to follow.
 launching.launch = launch
 planner.backend_for = lambda device, real=planner.backend_for: backend if device.type == DEVICE.type else real(device)

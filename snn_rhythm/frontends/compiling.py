@@ -1,33 +1,22 @@
-"""The fused engine for models that hold their own loop over time."""
+"""`compile`, for models that hold their own loop over time."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from snn_rhythm.compiler.capture.loop import LoopCapture
-from snn_rhythm.compiler.capture.watch import Refusal
-from snn_rhythm.compiler.ir.graph import Env
-from snn_rhythm.compiler.lowering.trace import Tracer
-from snn_rhythm.compiler.passes.roll import roll
-from snn_rhythm.compiler.planning.planner import Verdict, plan_stages
-from snn_rhythm.compiler.runtime.explain import Explanation, LayerPlan, row_for, unfused_neuron
-from snn_rhythm.compiler.runtime.plan import CHANGES_TOO_OFTEN, Plan, Plans
-from snn_rhythm.errors import NotFusableError
-from snn_rhythm.frontends.sequential import Engine, Sequential, checked_engine
-from snn_rhythm.gating.registry import is_neuron
-from snn_rhythm.gating.traceless import leaving_no_trace
+from snn_rhythm.compiler.capture.refusal import Refusal
+from snn_rhythm.compiler.runtime.driver import Driver, Engine, checked_engine
+from snn_rhythm.compiler.runtime.explain import Explanation, LayerPlan
+from snn_rhythm.compiler.runtime.loops import LoopPlan, LoopRequest
+from snn_rhythm.frontends.sequential import Sequential
+from snn_rhythm.gating.registry import is_neuron, named_neurons
 from snn_rhythm.support import private
-
-_FEW = 3
-"""A line that runs no more often is not worth explaining."""
 
 
 def compile(model: Callable[..., Any], engine: Engine = "auto") -> Any:
-    """`model` with its loop over time fused. The call, results, parameters and state dict are the same.
+    """Return `model` with its loop over time fused. The call, results, parameters and state dict are the same.
 
     A module is not copied: the result shares all its attributes. `explain(*args)` on the result says what is fused.
 
@@ -45,15 +34,14 @@ def compile(model: Callable[..., Any], engine: Engine = "auto") -> Any:
     if not isinstance(model, nn.Module):
         return CompiledFunction(model, engine)
     bare: type = type(model)
-    fast: Any = object.__new__(_compiled_class(bare))
-    object.__setattr__(fast, "__dict__", vars(model))
-    object.__setattr__(fast, "_loop", _Loop(model, engine))
+    fast = _view(model, _compiled_class(bare))
+    object.__setattr__(fast, "_caller", _Caller(model, engine))
     return fast
 
 
 def uncompiled(model: Any) -> Any:
-    """What `compile` was given, or else `model` itself."""
-    return model._loop.model if isinstance(model, Compiled | CompiledFunction) else model
+    """Return what `compile` was given, or else `model` itself."""
+    return model._caller.model if isinstance(model, Compiled | CompiledFunction) else model
 
 
 def _with_engine(net: Sequential, engine: Engine) -> Sequential:
@@ -62,11 +50,25 @@ def _with_engine(net: Sequential, engine: Engine) -> Sequential:
     return twin
 
 
-class _Loop:
-    """Runs a model's call by a plan."""
+def _view(module: nn.Module, cls: type) -> Any:
+    """Return an object of another class that shares all of a module's attributes."""
+    view: Any = object.__new__(cls)
+    object.__setattr__(view, "__dict__", vars(module))
+    return view
+
+
+class _Caller:
+    """Makes the calls of one compiled model."""
 
     def __init__(self, model: Any, engine: Engine) -> None:
-        self.model, self.engine, self._plans = model, engine, Plans()
+        self.model, self.engine, self._driver = model, engine, Driver[LoopPlan]()
+        self.children: dict[nn.Module, nn.Module] = {}
+        """The compiled forms of the model's children."""
+        owner = getattr(model, "__self__", model)
+        self._module = owner if isinstance(owner, nn.Module) else nn.Module()
+        chains = [part for part in self._module.modules() if type(part) is Sequential]
+        inside = {part for chain in chains for part in chain.modules()}
+        self._fuses_itself = bool(chains) and all(neuron in inside for _, neuron in named_neurons(self._module))
 
     @private.hidden_from_compiler
     def _outside_the_compiler(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -75,88 +77,77 @@ class _Loop:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if private.is_tracing_python():
             return self._outside_the_compiler(args, kwargs)
-        found = self._find(args, kwargs)
-        if isinstance(found, str):
-            if self.engine == "fused" and not private.outside_interest():
-                with leaving_no_trace(self._module()):
-                    self._plain(*args, **kwargs)  # A fault of the model's own says more than ours.
-                raise NotFusableError(found)
-            return self._plain(*args, **kwargs)
-        plan, env = found
-        if self.engine == "fused" and plan.extra:
-            raise NotFusableError(plan.extra)
-        with private.ignoring_subclasses():
-            return plan.run(env)
+        if self._why_plain():
+            if self.engine != "reference":
+                self._driver.warn_of_global_hooks()
+            return self._function(*args, **kwargs)
+        return self._driver.call(LoopRequest(self.model, self._function, (args, kwargs)), self.engine == "fused")
 
-    def _module(self) -> nn.Module:
-        owner = getattr(self.model, "__self__", self.model)
-        return owner if isinstance(owner, nn.Module) else nn.Module()
-
-    def _plain(self, *args: Any, **kwargs: Any) -> Any:
+    def _function(self, *args: Any, **kwargs: Any) -> Any:
         return (self.model.forward if isinstance(self.model, nn.Module) else self.model)(*args, **kwargs)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Env] | str:
-        """Or why the plain call is to run."""
-        if reason := 'engine="reference"' if self.engine == "reference" else private.outside_interest():
-            return reason
-        with private.ignoring_subclasses():
-            shapes = tuple(value.shape for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-            found = self._plans.find(shapes, (args, kwargs), functools.partial(self._plan, args, kwargs))
-        return CHANGES_TOO_OFTEN if found is None else found[0].refusal or found
-
-    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
-        capture = LoopCapture((args, kwargs))
-        try:
-            graph = roll(*capture.graph(self._plain, self.model))
-        except (Refusal, Exception) as error:
-            reason = str(error) if isinstance(error, Refusal) else f"it could not be recorded: {error!r}"
-            return Plan.guarded_by(capture.watch, capture.sources, refusal=reason)
-        stages, verdicts = plan_stages(graph, Tracer(capture.watch, capture.sources), is_brief=False)
-        steps = max(call.steps or 0 for call in graph.calls)  # type: ignore[type-var]
-        parts = {"stages": stages, "result": graph.result, "verdicts": verdicts, "steps": steps}
-        problem = unfused_neuron(Plan(None, [], [], verdicts=verdicts))  # type: ignore[arg-type]
-        if not any(verdict.is_fused for verdict in verdicts):  # Replaying the loop would only add to its cost.
-            parts = {"refusal": problem or "it has nothing that a kernel can take"}
-        return Plan.guarded_by(capture.watch, capture.sources, extra=problem, **parts)
+    def _why_plain(self) -> str:
+        if self._fuses_itself and self.engine == "auto":
+            return "its neurons are all in an snn_rhythm.Sequential, which fuses its own layers"
+        return 'engine="reference"' if self.engine == "reference" else private.outside_interest()
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
-        found = self._find(args, kwargs)
-        if isinstance(found, str):
+        request = LoopRequest(self.model, self._function, (args, kwargs))
+        found = self._why_plain() or self._driver.find(request)
+        if found is None:
+            self._driver.keep(request, found := request.rehearse())
+        if isinstance(found, str | Refusal) or found.refusal:
+            reason = str(found.refusal if isinstance(found, LoopPlan) else found)
             name = getattr(self.model, "__name__", type(self.model).__name__)
-            return Explanation([LayerPlan("(whole call)", name, "reference", found)])
-        lines: dict[tuple[str, str], list[Verdict]] = {}
-        layers = {
-            name
-            for name, part in self._module().named_modules()
-            if name and (is_neuron(part) or not any(part.children()))
-        }
-        few = max(_FEW, found[0].steps // 2)
-        repeats = Counter((verdict.call.place.line, verdict.call.name) for verdict in found[0].verdicts)
-        for verdict in found[0].verdicts:
-            call, (name, kind, line) = verdict.call, verdict.call.place
-            if name in layers:
-                lines.setdefault((name, kind), []).append(verdict)
-            elif line and (verdict.is_fused or call.steps is not None or repeats[line, call.name] > few):
-                lines.setdefault((Path(line).name, call.name.strip("_")), []).append(verdict)
-        explanation = Explanation(row_for(*key, verdicts) for key, verdicts in lines.items())
-        explanation.add_kernels(found[0])
+            return Explanation([LayerPlan("(whole call)", name, "reference", reason)])
+        parts = self._module.named_modules()
+        explanation = Explanation()
+        explanation.add_lines(
+            {name for name, part in parts if name and (is_neuron(part) or not any(part.children()))}, found, found.steps
+        )
         return explanation
 
 
 class Compiled(nn.Module):
     """Mixed into the class of a compiled module."""
 
-    _loop: _Loop
+    is_view = True
+    """It has no attributes of its own for a recording to guard."""
+    _caller: _Caller
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._loop(args, kwargs)
+        return self._caller(args, kwargs)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
-        """For each layer and line of a call with these arguments: whether it is fused, and if not, why."""
-        return self._loop.explain(args, kwargs)
+        """Say, for each layer and line of a call with these arguments, whether it is fused, and if not, why."""
+        return self._caller.explain(args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_caller":  # It was made from its class, as a new model or as a replica.
+            object.__setattr__(self, name, _Caller(_view(self, type(self).__bases__[1]), "auto"))
+            return self._caller
+        value = super().__getattr__(name)
+        # A LightningModule's steps need not go through its own `forward`.
+        if isinstance(value, nn.Module) and hasattr(type(self), "training_step") and _holds_neurons(value):
+            children = self._caller.children
+            return (
+                children[value]
+                if value in children
+                else children.setdefault(value, compile(value, self._caller.engine))
+            )
+        return value
+
+    def _replicate_for_data_parallel(self) -> Any:
+        # A replica lives for one call, which is too short for a recording to pay.
+        return self._caller.model._replicate_for_data_parallel()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return compile, (self._loop.model, self._loop.engine)
+        return compile, (self._caller.model, self._caller.engine)
+
+
+def _holds_neurons(module: nn.Module) -> bool:
+    is_container = type(module).forward is nn.Module.forward
+    return not (is_container or is_neuron(module) or isinstance(module, Compiled)) and any(named_neurons(module))
 
 
 @functools.cache
@@ -165,23 +156,23 @@ def _compiled_class(bare: Any) -> type:
     def forward(self: Compiled, *args: Any, **kwargs: Any) -> Any:
         return Compiled.forward(self, *args, **kwargs)
 
-    return type(bare)(
-        bare.__name__, (Compiled, bare), {"__slots__": ("_loop",), "forward": forward, "__module__": __name__}
-    )
+    members = {"__slots__": ("_caller",), "forward": forward, "__module__": __name__}
+    return type(bare)(bare.__name__, (Compiled, bare), members)
 
 
 class CompiledFunction:
+    """A compiled function, or a method if it is used as a decorator."""
+
     def __init__(self, function: Callable[..., Any], engine: Engine) -> None:
         functools.update_wrapper(self, function)
-        self._loop = _Loop(function, engine)
+        self._caller = _Caller(function, engine)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._loop(args, kwargs)
+        return self._caller(args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        """As a decorator on a method."""
         return self if instance is None else functools.partial(self, instance)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
-        """As for a compiled module."""
-        return self._loop.explain(args, kwargs)
+        """Say, for each line of a call with these arguments, whether it is fused, and if not, why."""
+        return self._caller.explain(args, kwargs)

@@ -2,27 +2,20 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from snn_rhythm.compiler.capture import recorder
 from snn_rhythm.compiler.runtime import chains
 from snn_rhythm.compiler.runtime.chains import Chunk
+from snn_rhythm.compiler.runtime.driver import Driver, Engine, checked_engine
 from snn_rhythm.compiler.runtime.explain import Explanation
-from snn_rhythm.compiler.runtime.plan import Plans
 from snn_rhythm.gating.traceless import leaving_no_trace
 from snn_rhythm.sequence.layers import Pool, within
 from snn_rhythm.sequence.stage import Stage
 from snn_rhythm.support import private
-
-Engine = Literal["auto", "reference", "fused"]
-
-
-def checked_engine(engine: Engine) -> Engine:
-    if engine not in get_args(Engine):
-        raise ValueError(f"engine must be one of {get_args(Engine)}, got {engine!r}")
-    return engine
 
 
 class StreamState(NamedTuple):
@@ -51,15 +44,14 @@ class Sequential(nn.Sequential):
         batch_first: Sequences are [B, T, ...], in and out.
     """
 
-    runs_whole_sequences = True
     batch_first = False
 
     def __init__(self, *layers: Any, engine: Engine = "auto", batch_first: bool = False) -> None:
         super().__init__(*layers)
-        self.engine, self.batch_first, self._plans = engine, batch_first, Plans()
+        self.engine, self.batch_first, self._driver = engine, batch_first, Driver[chains.ChainPlan]()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_plans": Plans()})
+        super().__setstate__(state | {"_driver": Driver()})
 
     @property
     def engine(self) -> Engine:
@@ -93,13 +85,14 @@ class Sequential(nn.Sequential):
 
     def explain(self, x: Tensor, lengths: Any = None) -> Explanation:
         """For each layer, which engine runs it on `x`, and why not the fused one. It runs `x` once, without a trace."""
-        if reason := 'engine="reference"' if self.engine == "reference" else private.outside_interest():
-            return chains.explain_reference(list(self.stages()), reason)
         explanation = Explanation()
+        if reason := 'engine="reference"' if self.engine == "reference" else private.outside_interest():
+            explanation.add_unfused(list(self.stages()), reason)
+            return explanation
         with leaving_no_trace(self, x.device, keep_rhythms=True):
             self._whole(x, lengths, explanation)
         after_pool = list(self.stages())[len(explanation) :]
-        explanation += chains.explain_reference(after_pool, "it follows the Pool, so PyTorch runs it once")
+        explanation.add_unfused(after_pool, "it follows the Pool, so PyTorch runs it once")
         return explanation
 
     def stages(self, prefix: str = "") -> Iterator[Stage]:
@@ -167,9 +160,13 @@ class Sequential(nn.Sequential):
         if private.is_tracing_python():
             return _run_outside_the_compiler(self, x, chunk)
         if self._engine == "reference" or private.outside_interest():
+            if (active := recorder.current()) is not None and not active.paused:
+                return chains.run_under(active, self.stages_in_time(), x, chunk)
+            if self._engine != "reference":
+                self._driver.warn_of_global_hooks()
             return chains.run_by_reference(self.stages_in_time(), x, chunk)
         is_strict = self._engine == "fused" and explanation is None
-        return chains.run_by_plans(self, self._plans, self.stages_in_time, x, chunk, is_strict, explanation)
+        return chains.ChainRequest(self, self.stages_in_time, chunk, explanation).through(self._driver, x, is_strict)
 
 
 _run_outside_the_compiler = private.hidden_from_compiler(Sequential._run)  # It would unroll the whole sequence.

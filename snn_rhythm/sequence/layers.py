@@ -1,14 +1,12 @@
 """Layers that change how `Sequential` runs."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
 
 from snn_rhythm.gating.registry import adapter_for
-from snn_rhythm.sequence.reduction import over_time
-
-Pooling = Literal["mean", "sum", "max", "last"]
+from snn_rhythm.sequence.reduction import Pooling, over_time
 
 
 class StateOf(nn.Module):
@@ -64,9 +62,7 @@ class Pool(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """With `lengths`, [B], each sample is pooled over its own steps."""
-        if lengths is not None:
-            return over_time(x, "max" if self.kind == "max" else "sum", self.weights(lengths, len(x)))
-        return over_time(x, "sum") / len(x) if self.kind == "mean" else over_time(x, self.kind)
+        return over_time(x, self.kind, None if lengths is None else self.weights(lengths, len(x)))
 
     def weights(self, lengths: Tensor, steps: int) -> Tensor:
         """float32 [T, B, 1]: how much each step of each sample counts."""

@@ -50,25 +50,30 @@ NO_TORCH_FUNCTION: Any = nn.Parameter.__torch_function__
 CORE_LIBRARY = FUSING.needs("torch._C.__file__")
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
-CALL_OF_A_MODULE = nn.Module.__call__.__code__
 MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Hooks that cannot be seen are taken to exist.
 _GLOBAL_HOOKS = tuple(FUSING.needs(f"torch.nn.modules.module._global{name}", True) for name in MODULE_HOOKS)
 
 _saved_tensor_hooks = FUSING.calls("torch._C._autograd._top_saved_tensors_default_hooks")
-_make_wrapper = FUSING.calls("torch.Tensor._make_wrapper_subclass")
 _count_dispatch_modes = FUSING.calls("torch._C._len_torch_dispatch_stack")
 _count_function_modes = FUSING.calls("torch._C._len_torch_function_stack")
 _function_modes = FUSING.calls("torch.overrides._get_current_function_mode_stack")
 _are_modes_ignored = FUSING.calls("torch._C._is_torch_function_all_disabled")
-_heeding_torch_functions = FUSING.calls("torch._C._EnableTorchFunction")
+heeding_torch_functions = FUSING.calls("torch._C._EnableTorchFunction")
 _without_top_mode = FUSING.calls("torch.overrides._pop_mode_temporarily")
 _DeviceContext = FUSING.needs("torch.utils._device.DeviceContext")
 _is_forward_gradient_enabled = FUSING.calls("torch._C._is_fwd_grad_enabled")
 FUSING.needs("torch.autograd.forward_ad._current_level")
+FUSING.needs("torch.autograd.Function._backward_cls._forward_cls")
+function_of = attrgetter("_forward_cls")
+"""Returns the `autograd.Function` to which a context belongs."""
 FUSING.needs("torch.UntypedStorage._cdata")
 FUSING.needs("torch.Tensor._version")
+FUSING.needs("torch.Tensor._backward_hooks")
+will_run = FUSING.calls("torch._C._will_engine_execute_node")
+"""Tells whether the current backward pass goes through a node of the autograd graph."""
+_is_legacy_batched = FUSING.calls("torch._C._functorch.is_legacy_batchedtensor")
 FUSING.needs("torch._C._are_functorch_transforms_active")
 _is_in_torch_func = _TORCH_FUNC.calls("torch._C._are_functorch_transforms_active", lambda: False)
 _current_backward_pass = _CHECKPOINTING.calls("torch._C._current_graph_task_id", lambda: -1)
@@ -95,10 +100,36 @@ def always_in(mode: TorchFunctionMode) -> Iterator[None]:
         if _ARE_MODES_IGNORABLE and _are_modes_ignored():
             for _ in range(_count_function_modes()):
                 stack.enter_context(_without_top_mode())
-            stack.enter_context(_heeding_torch_functions())
+            stack.enter_context(heeding_torch_functions())
             stack.enter_context(ignoring_subclasses())
         stack.enter_context(mode)
         yield
+
+
+@contextmanager
+def without_tensor_hooks(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Keeps a backward pass of the library's own from these tensors' hooks and retained gradients."""
+    tables: list[Any] = [tensor._backward_hooks for tensor in tensors if tensor._backward_hooks]
+    hooks, retained = [*map(dict, tables)], [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, own in zip(tables, hooks, strict=True):
+            table.update(own)
+        for tensor, grad in retained:
+            tensor.grad = grad
+
+
+def count_tensor_hooks(tensor: Tensor) -> int:
+    """Returns how many hooks wait for the tensor's gradient."""
+    return len(tensor._backward_hooks or ())
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Returns whether a gradient stands for several, as in a vectorised Jacobian."""
+    return _is_in_torch_func() or _is_legacy_batched(tensor)
 
 
 def has_own_hooks(module: nn.Module) -> bool:
@@ -158,12 +189,6 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 def memory_of(tensor: Tensor) -> int:
     """Returns a number that is equal for tensors that share their storage, while they live."""
     return tensor.untyped_storage()._cdata
-
-
-def dataless(cls: Any, shape: tuple[int, ...], dtype: Any, device: torch.device, requires_grad: bool) -> Any:
-    """Returns a tensor with no storage, of a class that has a `__torch_dispatch__`."""
-    with ignoring_torch_functions():
-        return _make_wrapper(cls, shape, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

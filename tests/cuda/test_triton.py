@@ -16,7 +16,7 @@ triton = pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
 SUITES = [
-    *("engines/test_parity.py", "engines/test_operations.py", "engines/test_pooling.py"),
+    *("engines/test_parity.py", "engines/test_operations.py", "engines/test_pooling.py", "engines/test_forms.py"),
     *("cuda/on_the_pretend_device.py", "cuda/test_devices.py", "cuda/test_replay.py"),
 ]
 """These run on the pretend device."""

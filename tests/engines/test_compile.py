@@ -14,51 +14,12 @@ import snntorch as snn
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from pairs import INPUTS, RHYTHM, WIDTH, Pair, inputs, recordings
 from snntorch import utils
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves
 
 import snn_rhythm as sr
-
-WIDTH, INPUTS = 6, 4
-RHYTHM = {"period": (2, 5), "duty": 0.5}
-
-
-def inputs(steps=9, batch=3, seed=0):
-    return 3 * torch.rand(steps, batch, INPUTS, generator=torch.Generator().manual_seed(seed))
-
-
-def outcome(net, model, *args, also=lambda model: ()):
-    """Everything that the call returns or leaves behind, and the gradients of all that."""
-    results = [leaf for leaf in tree_leaves((net(*args), also(model))) if isinstance(leaf, torch.Tensor)]
-    weights = torch.Generator().manual_seed(0)
-    loss = sum((each * torch.randn(each.shape, generator=weights)).sum() for each in results if each.requires_grad)
-    leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    grads = torch.autograd.grad(loss, leaves, materialize_grads=True) if torch.is_tensor(loss) else ()
-    return [each.detach() + 0 for each in (*results, *grads)], copy.deepcopy(model.state_dict())
-
-
-class Pair:
-    """Two equal models, of which one is compiled."""
-
-    def __init__(self, make, engine="fused", gated=True, **options):
-        def build():
-            torch.manual_seed(0)
-            return sr.gate_model(make(), **RHYTHM, **options) if gated else make()
-
-        self.plain, self.model = build(), build()
-        self.fast = sr.compile(self.model, engine)
-
-    def check(self, *args, **options):
-        results = []
-        for net, model in ((self.fast, self.model), (self.plain, self.plain)):
-            torch.manual_seed(1)
-            results.append(outcome(net, model, *copy.deepcopy(args), **options))
-        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-
-    def change(self, edit):
-        edit(self.plain), edit(self.model)
 
 
 class Generated(nn.Module):
@@ -415,11 +376,9 @@ def test_whatever_the_call_reads_may_change(monkeypatch):
 
 
 def test_a_plan_is_made_once(monkeypatch):
-    from snn_rhythm.frontends import compiling
-
-    fast, made = Pair(lambda: Net(stacked())).fast, []
+    fast = Pair(lambda: Net(stacked())).fast
     fast(inputs()), fast(inputs())
-    monkeypatch.setattr(compiling, "LoopCapture", made.append)
+    made = recordings(monkeypatch)
     optimizer = torch.optim.SGD(fast.parameters(), 0.1)
     for seed in range(3):
         fast(inputs(seed=seed)).sum().backward()

@@ -181,3 +181,17 @@ def test_dendrites_filter_at_every_step_and_the_soma_skips_its_pauses(branches, 
         torch.testing.assert_close(results("fused"), results("reference"), rtol=1e-4, atol=1e-4)
     assert sum(isinstance(node, Filter) for node in circuits[0].nodes) == branches
     assert [timing.skips_off_steps for timing in circuits[0].timings] == [True]
+
+
+@pytest.mark.parametrize("duty", [0.2, 0.6])
+def test_only_the_pairs_that_are_on_are_computed_and_kept(duty):
+    layers = [nn.Linear(3, 20), gated(duty, 0), nn.Linear(20, 30), gated(duty, 1), nn.Linear(30, 1), sr.Pool()]
+    net, x, saved = sr.Sequential(*layers, engine="fused"), torch.rand(40, 8, 3), []
+    with in_kernels(8):
+        net(x)
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda kept: kept):
+            net(x)
+    # Each neuron that a kernel computes at a step leaves its one or two saved values on its layer's tape.
+    rows = [len(each) for each in saved if each.shape[1:] == (8,)]
+    on = [int(layer.rhythm.mask(40).sum()) for layer in layers[1:4:2]]
+    assert rows in (on, [2 * each for each in on])

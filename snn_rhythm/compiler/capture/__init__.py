@@ -1,6 +1,5 @@
-"""From a model to a graph.
+"""Records a real call of a model: its tensor operations as a graph, and all else that it read as guards.
 
-`recorder` runs Python code on tensors that have no data, and lists the calls made on them, while `watch` notes all
-that the code reads and writes besides. It serves a hand-written loop (`loop`), the layers of a `Sequential` (`chain`)
-and the inside of a neuron's step alike.
+`recorder` lists the operations. `watch` follows each line of Python, and `reach` keeps what those lines can reach.
+Whatever `objects` does not understand ends the recording with a `Refusal`, and the call goes on as a plain one.
 """

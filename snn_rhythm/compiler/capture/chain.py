@@ -1,19 +1,24 @@
-"""Captures layers of a `Sequential`: the same recording as for a loop, but of one step, which stands for all."""
+"""Captures layers of a `Sequential`. One step of each is tried out, and stands for every step of any length."""
 
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from snn_rhythm.adapter import State, bare_class_of
-from snn_rhythm.compiler.capture.neuron_calls import NeuronSteps
-from snn_rhythm.compiler.capture.recorder import Recorder, Sources
-from snn_rhythm.compiler.capture.watch import Refusal, Watch
-from snn_rhythm.compiler.ir.graph import Before, Call, Graph, Place, Value
-from snn_rhythm.gating.registry import named_neurons
+from snn_rhythm.compiler.capture.neurons import Interceptor, dynamics_of
+from snn_rhythm.compiler.capture.refusal import Refusal
+from snn_rhythm.compiler.capture.sources import Sources
+from snn_rhythm.compiler.capture.trials import trial
+from snn_rhythm.compiler.capture.watch import Watch
+from snn_rhythm.compiler.ir.graph import Graph
+from snn_rhythm.compiler.ir.nodes import Call, NeuronStep, Node, Place, Reduce, is_call
+from snn_rhythm.compiler.ir.ops import Kind
+from snn_rhythm.compiler.ir.values import Carried, Value, is_varying
+from snn_rhythm.conventions import AttributeAdapter
+from snn_rhythm.gating.registry import adapter_for, named_neurons
 from snn_rhythm.sequence.layers import FoldTime, Pool
-from snn_rhythm.sequence.reduction import over_time
 from snn_rhythm.sequence.stage import Stage, has_hooks
 from snn_rhythm.support import private
 
@@ -28,121 +33,189 @@ class ChainInputs(NamedTuple):
     """[T, B, 1], for pooling a padded batch."""
 
 
-class ChainCapture:
-    """Takes stages for as long as it can. Its graph returns the output and, if `keeps_state`, the last states."""
+class _Piece(NamedTuple):
+    """What one stage adds to the graph."""
 
-    def __init__(self, watch: Watch, x: Tensor, carried: dict[str, State], is_padded: bool, keeps_state: bool) -> None:
-        self.watch, self.sources, self._carried, self._keeps_state = watch, Sources(), carried, keeps_state
+    nodes: list[Node]
+    outputs: list[Value]
+    states: dict[str, dict[str, Value]]
+    """The sequence of each state variable of each neuron layer."""
+
+
+class ChainCapture:
+    """Takes stages for as long as it can.
+
+    Args:
+        net: The `Sequential`, whose structure is guarded.
+        x: The input of the first stage, [T, B, ...].
+        carried: The state of each neuron layer that does not start afresh.
+    """
+
+    def __init__(self, net: nn.Module, x: Tensor, carried: dict[str, State], is_padded: bool) -> None:
+        self.watch, self.sources, self._carried = self._new_watch(carried), Sources(), carried
+        for module in net.modules():
+            self.watch.reach.add_outline(module)
         sequence = Value.like(x, shape=tuple(x.shape[1:]), is_sequence=True)
         weights = Value((x.shape[1], 1), torch.float32, x.device, is_sequence=True) if is_padded else None
         self.inputs = ChainInputs(sequence, Value(), Value(), weights)
-        self._now, self._calls, self._steps = [sequence], [], NeuronSteps()  # type: ignore[var-annotated]
-        self._states: dict[str, dict[str, Value]] = {}
+        self._piece = _Piece([], [sequence], {})
+
+    @staticmethod
+    def _new_watch(carried: dict[str, State]) -> Watch:
+        watch = Watch(carried)
+        watch.reach.take_arguments()
+        return watch
 
     def add(self, stage: Stage) -> None:
-        """Raises `Refusal`, and is then as it was."""
-        layer, place = stage.layer, Place(stage.name, bare_class_of(stage.layer).__name__)
+        """Add a stage, or raise `Refusal` and stay as before."""
+        layer = stage.layer
         if has_hooks(layer):
-            raise Refusal("it has hooks, which must see every step")
+            raise Refusal("it has hooks, which must see every step", "Remove them while you train.", "")
         if isinstance(layer, Pool):
-            calls, self._now = self._pooled(layer)
-        elif len(self._now) > 1 or isinstance(layer, FoldTime):
-            raise Refusal("not a neuron: PyTorch runs it on all steps at once")
-        elif stage.adapter is None and any(named_neurons(layer)):
-            raise Refusal("its neurons are inside another module; put them directly in the Sequential, or use compile")
+            piece = self._pooled(layer)
+        elif len(self._piece.outputs) > 1 or isinstance(layer, FoldTime):
+            raise Refusal("not a neuron: PyTorch runs it on all steps at once", line="")
         else:
-            record = self._layer if stage.adapter is None else self._neuron
-            trial = Watch()  # A layer that is refused may change at every call, and must not be guarded.
-            record(stage, trial, Sources())
-            calls, self._now, states = record(stage, self.watch, self.sources)
-            self._states |= states
-        for call in calls:
-            call.place = place
-        self._calls += calls
+            capture = self._neuron if stage.adapter else self._block if any(named_neurons(layer)) else self._layer
+            # A layer that is refused may change at every call, and so must not be guarded.
+            capture(stage, self._new_watch(self._carried), Sources())
+            piece = capture(stage, self.watch, self.sources)
+        for node in piece.nodes:
+            node.place = Place(stage.name, bare_class_of(layer).__name__)
+        self._piece = _Piece(self._piece.nodes + piece.nodes, piece.outputs, self._piece.states | piece.states)
 
-    def graph(self) -> Graph:
-        names = {layer: list(state) for layer, state in self._states.items()}
-        last = [value for state in self._states.values() for value in state.values()]
-        ending = Call(functools.partial(_ending, len(self._now), names), (*self._now, *last), (Value(),))
-        return Graph([], self._calls, [ending], ending.results[0])
+    def graph(self, keeps_state: bool) -> tuple[Graph, dict[str, list[str]]]:
+        """Return the graph and, if it `keeps_state`, the names of the last states with which its outputs end."""
+        nodes, outputs, states = self._piece
+        states = states if keeps_state else {}
+        sequences = [sequence for state in states.values() for sequence in state.values()]
+        last = [Reduce((Value.like(each, is_sequence=False),), each, "last") for each in sequences]
+        graph = Graph([*nodes, *last], [*outputs, *(node.results[0] for node in last)])
+        return graph.check({*self.sources.objects, *filter(None, self.inputs)}), {
+            name: [*state] for name, state in states.items()
+        }
 
-    def _recorded(self, layer: nn.Module, function: Any, watch: Watch, sources: Sources) -> tuple[Any, Recorder]:
-        recorder = Recorder(watch, sources)
-        watch.add(layer)
-        try:
-            with watch.following(), recorder.recording():
-                result = function(recorder.symbol(self._now[0]))
-        except Exception as error:  # The plain loop will raise it too, unless it is the recording's own.
-            raise Refusal(f"it could not be recorded: {error!r}") from error
-        finally:
-            had_effects = bool(watch.backup.changed())
-            watch.undo()
-        if had_effects or recorder.first or recorder.edited_sources():
-            raise Refusal("it changes its own attributes or buffers: PyTorch runs it step by step")
-        return result, recorder
+    def _tried(self, stage: Stage, watch: Watch, sources: Sources, function: Callable[..., Any], *more: Value) -> Any:
+        watch.reach.add(stage.layer)
+        x = Value.like(self._piece.outputs[0], is_sequence=False)
+        intercepting = None if stage.adapter else lambda recorder: Interceptor(recorder).intercepting()
+        nodes, results = trial(
+            watch, sources, lambda x, *rest: function(stage.accepted(x), *rest), [x, *more], intercepting
+        )
+        if any(node.is_random and not is_call(node, Kind.DROPOUT) for node in nodes):
+            raise Refusal("it draws random numbers: PyTorch runs it step by step", line="")
+        return x, nodes, results
 
-    def _layer(self, stage: Stage, watch: Watch, sources: Sources) -> tuple[list[Call], list[Value], dict[str, Any]]:
-        y, recorder = self._recorded(stage.layer, lambda x: stage.layer(stage.accepted(x)), watch, sources)
-        if not isinstance(y, Tensor):
-            raise Refusal("it does not return a tensor")
-        if any(call.is_random and call.name != "dropout" for call in recorder.calls):
-            raise Refusal("it draws random numbers: PyTorch runs it step by step")
-        if not self._rolled(recorder.calls, recorder.value_of(y)).is_sequence:
-            raise Refusal("its result does not depend on its input")
-        return recorder.calls, [recorder.value_of(y)], {}
+    def _in_loop(self, nodes: list[Node], renamed: dict[Value, Any]) -> list[Node]:
+        """Put into the loop all the nodes that draw, or that read something which changes from step to step."""
+        looped = []
+        for node in nodes:
+            node = node.mapped(lambda operand: renamed.get(operand, operand), steps=self.inputs.steps)
+            if isinstance(node, NeuronStep):
+                node = node.replaced(start=self.inputs.start, offset=0)
+            elif not node.is_random and not any(map(is_varying, node.operands)):
+                node = node.replaced(steps=None)
+            for value in node.results:
+                value.is_sequence = node.steps is not None
+                value.requires_grad |= isinstance(node, NeuronStep) and torch.is_grad_enabled()
+            looped.append(node.replaced(draws=[]) if node.is_random else node)
+        return looped
 
-    def _rolled(self, calls: list[Call], result: Value) -> Value:
-        for call in calls:
-            if call.is_random or any(value.is_sequence for value in call.inputs):
-                call.steps = self.inputs.steps
-            for value in call.results:
-                value.is_sequence = call.steps is not None
-        return result
+    def _output(self, y: Any, renamed: dict[Value, Any]) -> Value:
+        if not isinstance(y, Value):
+            raise Refusal("it does not return a tensor", line="")
+        if not isinstance(y := renamed.get(y, y), Value) or not y.is_sequence:
+            raise Refusal("its result does not depend on its input", line="")
+        return y
 
-    def _neuron(self, stage: Stage, watch: Watch, sources: Sources) -> tuple[list[Call], list[Value], dict[str, Any]]:
-        if "forward" in vars(stage.layer):
-            raise Refusal("its forward has been replaced")
+    def _layer(self, stage: Stage, watch: Watch, sources: Sources) -> _Piece:
+        x, nodes, y = self._tried(stage, watch, sources, stage.layer)
+        renamed = {x: self._piece.outputs[0]}
+        return _Piece(self._in_loop(nodes, renamed), [self._output(y, renamed)], {})
 
-        def begin(x: Tensor) -> tuple[Tensor, State]:
-            x = stage.accepted(x)
-            return x, stage.starting_state(x, self._carried.get(stage.name))
+    def _neuron(self, stage: Stage, watch: Watch, sources: Sources) -> _Piece:
+        neuron = stage.layer
+        if "forward" in vars(neuron):
+            raise Refusal("its forward has been replaced", "Use a subclass.", "")
+        watch.reach.add_whole(neuron)
+        given, nodes, (x, state) = self._tried(
+            stage, watch, sources, lambda x: (x, stage.starting_state(x, self._carried.get(stage.name)))
+        )
+        if x.dtype is not torch.float32 and not (private.autocast_state() and x.dtype.itemsize == 2):
+            raise Refusal(f"the kernels compute in float32, and its input is {x.dtype}", "Use float32.", "")
+        dynamics, results, _ = dynamics_of(watch, sources, neuron, tuple(state), [x, *state.values()])
+        named = dict(zip(dynamics.results, results, strict=True))
+        carried = tuple(Carried(named[name], initial) for name, initial in state.items())
+        step = NeuronStep(results, dynamics, x, carried, records_gradient=torch.is_grad_enabled())
+        passed = [named[dynamics.output_variable if name is None else name] for name in stage.passed_on(state)]
+        looped = self._in_loop([*nodes, step], {given: self._piece.outputs[0]})
+        return _Piece(looped, passed, {stage.name: {name: named[name] for name in state}})
 
-        (x, state), recorder = self._recorded(stage.layer, begin, watch, sources)
-        operands = [self._rolled(recorder.calls, recorder.value_of(x)), *map(recorder.value_of, state.values())]
-        if x.dtype is not torch.float32 and not (
-            private.autocast_state() and x.dtype in (torch.float16, torch.bfloat16)
+    def _block(self, stage: Stage, watch: Watch, sources: Sources) -> _Piece:
+        """Capture a layer with neurons inside it, which keep their state on the module."""
+        neurons = dict(named_neurons(stage.layer, stage.name))
+        adapters: dict[str, Any] = {name: adapter_for(neuron) for name, neuron in neurons.items()}
+        if not all(isinstance(adapter, AttributeAdapter) for adapter in adapters.values()):
+            raise Refusal(
+                "its neurons do not keep their state in attributes", "Put them directly in the Sequential.", ""
+            )
+
+        def step(x: Tensor, states: dict[str, State]) -> tuple[Any, dict[str, State]]:
+            kept = {name: adapters[name].read(neuron) for name, neuron in neurons.items()}
+            for name, neuron in neurons.items():
+                adapters[name].reset(neuron)
+                adapters[name].write(neuron, states.get(name, {}))
+            result = stage.layer(x), {name: adapters[name].read(neuron) for name, neuron in neurons.items()}
+            for name, neuron in neurons.items():
+                adapters[name].reset(neuron)
+                adapters[name].write(neuron, kept[name])
+            return result
+
+        # A first step shows the shapes. A second, from a state that stands for any, shows how the state is used.
+        watch.reach.add_whole(*neurons.values())
+        steps = [
+            node
+            for node in self._tried(stage, watch, sources, lambda x: step(x, {}))[1]
+            if isinstance(node, NeuronStep)
+        ]
+        inputs = {
+            name: [node.x for node in steps if node.dynamics.neuron is neuron] for name, neuron in neurons.items()
+        }
+        if any(len(each) != 1 for each in inputs.values()):
+            raise Refusal("it does not step each of its neurons once", line="")
+
+        def begin(_: Tensor, *xs: Tensor) -> dict[str, State]:
+            own = (Stage.of(name, neuron) for name, neuron in neurons.items())
+            return {
+                each.name: each.starting_state(x, self._carried.get(each.name)) for each, x in zip(own, xs, strict=True)
+            }
+
+        given = [Value.like(each[0]) for each in inputs.values()]  # type: ignore[arg-type]
+        _, opening, initial = self._tried(stage, watch, sources, begin, *given)
+        leaves, layout = private.tree_flatten(initial)
+        old = [Value.like(value, requires_grad=torch.is_grad_enabled()) for value in leaves]
+        x, nodes, (y, new) = self._tried(
+            stage, watch, sources, lambda x, *state: step(x, private.tree_unflatten([*state], layout)), *old
+        )
+        sequences = private.tree_leaves(
+            {name: {key: new[name][key] for key in state} for name, state in initial.items()}
+        )
+        renamed = {x: self._piece.outputs[0], **dict(zip(old, map(Carried, sequences, leaves), strict=True))}
+        looped = self._in_loop([*opening, *nodes], renamed)
+        if not all(sequence.is_sequence for sequence in sequences) or any(
+            set(given) & {*node.inputs} for node in looped
         ):
-            raise Refusal(f"the kernels compute in float32, and its input is {x.dtype}")
-        try:
-            step, results = self._steps.infer(stage.layer, tuple(state), operands)
-        except Exception as error:
-            raise Refusal(f"its step raises {error!r}") from error
-        named = {name: Value.like(value, is_sequence=True) for name, value in zip(step.results, results, strict=True)}
-        for value in named.values():
-            value.requires_grad = torch.is_grad_enabled() and value.dtype.is_floating_point  # type: ignore[union-attr]
-        before = [Before(named[name], initial) for name, initial in zip(state, operands[1:], strict=True)]
-        call = Call(step, (operands[0], self.inputs.start, 0, *before), tuple(named.values()), steps=self.inputs.steps)
-        call.records_gradient = torch.is_grad_enabled()
-        last = {name: Value.like(named[name], is_sequence=False) for name in state} if self._keeps_state else {}
-        calls = [*recorder.calls, call, *(Call(over_time, (named[name], "last"), (last[name],)) for name in last)]
-        passed = [named[step.output_variable if name is None else name] for name in stage.passed_on(state)]
-        return calls, passed, {stage.name: last} if self._keeps_state else {}
+            raise Refusal("its neurons do not go on from their last state", line="")
+        return _Piece(looped, [self._output(y, renamed)], new)
 
-    def _pooled(self, pool: Pool) -> tuple[list[Call], list[Value]]:
-        weights, calls, pooled = self.inputs.weights, [], []
+    def _pooled(self, pool: Pool) -> _Piece:
+        weights, piece = self.inputs.weights, _Piece([], [], {})
         kind = pool.kind if pool.kind == "max" or (pool.kind == "last" and weights is None) else "sum"
-        for sequence in self._now:
-            if not sequence.dtype.is_floating_point:  # type: ignore[union-attr]
-                raise Refusal("it pools whole numbers")
-            pooled.append(Value.like(sequence, is_sequence=False))
-            calls.append(Call(over_time, (sequence, kind, weights), (pooled[-1],)))
+        for sequence in self._piece.outputs:
+            if not sequence.is_float:
+                raise Refusal("it pools whole numbers", line="")
+            piece.nodes.append(Reduce((pooled := Value.like(sequence, is_sequence=False),), sequence, kind, weights))
             if pool.kind == "mean" and weights is None:
-                calls.append(Call(torch.div, (pooled[-1], self.inputs.steps), (Value.like(pooled[-1]),)))
-                pooled[-1] = calls[-1].results[0]
-        return calls, pooled
-
-
-def _ending(outputs: int, names: dict[str, list[str]], *tensors: Tensor) -> tuple[Any]:
-    last = iter(tensors[outputs:])
-    states = {layer: dict(zip(variables, last)) for layer, variables in names.items()}  # noqa: B905
-    return ((tensors[0] if outputs == 1 else tensors[:outputs], states),)
+                piece.nodes.append(Call((Value.like(pooled),), torch.div, (pooled, self.inputs.steps)))
+            piece.outputs.append(piece.nodes[-1].results[0])
+        return piece

@@ -1,24 +1,20 @@
-"""Cheap checks that nothing which a plan assumed has changed. They also collect the tensors that it is to run on."""
+"""A guard is a cheap check that something which a plan assumed still holds. Guards also find the plan's tensors."""
 
-import random
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, call, is_, itemgetter
-from typing import Any
+from operator import attrgetter, getitem, is_, itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from snn_rhythm.errors import NotFusableError
+from snn_rhythm.compiler.capture.objects import BY_VALUE, CONTAINERS
+from snn_rhythm.compiler.capture.refusal import Refusal
 from snn_rhythm.support import private
 
-BY_VALUE = (bool, int, float, complex, str, bytes, range, slice, torch.Size, torch.device, torch.dtype, np.generic)
 _MOST_ITEMS, _MOST_BYTES = 20_000, 1 << 20
 _TENSOR = object()
-
-traits = attrgetter("shape", "dtype", "device", "requires_grad", "layout", "__class__")
 
 
 class _Same:
@@ -31,36 +27,36 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-def describe(value: Any, leaves: list[Any], meet: Callable[[Any], None] | None = None) -> Any:
-    """Equal for values that Python code cannot tell apart, but for their tensors.
+def identity_of(value: Any) -> Any:
+    """Return a description that no other object has, for a container whose items are guarded one by one."""
+    return _Same(value)
 
-    Tensors and mutable containers are appended to `leaves`. Any other object is passed to `meet`.
+
+def describe(value: Any, leaves: list[Any], visit: Callable[[Any], Any] | None = None) -> Any:
+    """Return something that is equal for values which Python code cannot tell apart, but for their tensors.
+
+    Tensors and mutable containers are appended to `leaves`. `visit` is shown each object, and returns what to describe.
     """
+    seen = value if visit is None else visit(value)
+    kind = type(value)
     if isinstance(value, Tensor):
         leaves.append(value)
         return _TENSOR
-    kind = type(value)
-    if kind is dict and len(value) < _MOST_ITEMS:  # A stream's state, at every call.
-        leaves.append(value)
-        return kind, [*value], [describe(item, leaves, meet) for item in value.values()]
-    if isinstance(value, dict | list | tuple | deque | set | frozenset) and kind is not torch.Size:
-        if len(value) > _MOST_ITEMS or len(leaves) > _MOST_ITEMS:
-            raise NotFusableError(f"it reads a {kind.__name__} of more than {_MOST_ITEMS} items")
+    if kind is not torch.Size and isinstance(value, CONTAINERS):
+        if len(seen) > _MOST_ITEMS or len(leaves) > _MOST_ITEMS:
+            raise Refusal(f"it reads a {kind.__name__} of more than {_MOST_ITEMS} items", "Keep them in a tensor.")
         if not isinstance(value, tuple | frozenset):
             leaves.append(value)
-        if isinstance(value, dict):
-            return kind, list(value), [describe(item, leaves, meet) for item in value.values()]
-        return kind, [describe(item, leaves, meet) for item in value]
-    if value is None or isinstance(value, BY_VALUE):
+        if not isinstance(value, dict):
+            return kind, [describe(item, leaves, visit) for item in seen]
+        keys = [key if type(key) is str else describe(key, leaves, visit) for key in seen]
+        return kind, keys, [describe(item, leaves, visit) for item in type(seen).values(seen)]
+    if isinstance(value, BY_VALUE):
         return kind, value
     if isinstance(value, np.ndarray):
-        if value.nbytes > _MOST_BYTES:
-            raise NotFusableError(f"it reads a NumPy array of more than {_MOST_BYTES} bytes; make it a tensor")
-        return value.dtype, value.shape, value.tobytes(), id(value)
-    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-        return repr(value.bit_generator.state if isinstance(value, np.random.Generator) else value.__getstate__())
-    if meet is not None:
-        meet(value)
+        if value.nbytes > _MOST_BYTES or value.dtype.hasobject:
+            raise Refusal(f"it reads a NumPy array of objects or of over {_MOST_BYTES} bytes", "Make it a tensor.")
+        return value.dtype, value.shape, seen.tobytes()
     return _Same(value)
 
 
@@ -72,7 +68,7 @@ class Contents:
         self._seen: tuple[list[Any], Any] = ([], None)
 
     def hold(self, tensors: Sequence[Tensor], by_version: bool = False) -> bool:
-        """`by_version` skips tensors that PyTorch has not seen edited, which misses edits through `.data`."""
+        """Return whether they are as saved. `by_version` skips tensors that PyTorch has not seen edited."""
         seen, versions = self._seen
         if by_version and versions == private.versions(tensors) and all(map(is_, tensors, seen)):
             return True
@@ -87,66 +83,152 @@ def _equal(tensor: Tensor, saved: Tensor) -> bool:
     return tensor.device == saved.device and tensor.dtype == saved.dtype and torch.equal(tensor, saved)
 
 
-@dataclass(frozen=True)
+class Entry(NamedTuple):
+    """One attribute, global or variable, as it was before the recorded call."""
+
+    table: Mapping[Any, Any]
+    key: Any
+    value: Any
+    description: Any
+    leaves: list[Any]
+
+
+class Absence(NamedTuple):
+    """A table must have none of these `keys` or, if it `is_closed`, no others."""
+
+    table: Mapping[Any, Any]
+    keys: frozenset[Any]
+    is_closed: bool
+
+    def holds(self) -> bool:
+        return self.keys.issuperset(self.table) if self.is_closed else not any(map(self.table.__contains__, self.keys))
+
+
+@dataclass
+class Assumptions:
+    """All that a recorded call took for granted."""
+
+    arguments: Entry
+    entries: list[Entry]
+    absences: list[Absence]
+    typed_entries: list[tuple[Mapping[Any, Any], Any, tuple[type, ...]]]
+    """Counters and histories, of which only the type matters."""
+    classes: list[tuple[Any, type]]
+    sources: list[Any]
+    """The tensors and containers that a plan is to be given."""
+    traits: dict[int, dict[str, Any]]
+    """For each tensor among them, by its id, the properties that matter."""
+    read: list[Tensor]
+    """Those whose values matter."""
+    waves: list[tuple[dict[str, Tensor], str]]
+
+
 class Guards:
-    """Lists that belong together are equally long, so that most checks are one pass in C."""
+    """Checks `Assumptions`. Lists that belong together are equally long, so that most checks are one pass in C."""
 
-    arguments: Any
-    """The description of the call's arguments."""
-    same: tuple[list[dict[Any, Any]], list[Any], list[Any]]
-    """Tables, keys, and the objects that they must still hold."""
-    same_by_call: tuple[list[Callable[[], Any]], list[Any]]
-    """The same, for what is in no table."""
-    sized: tuple[list[Any], list[int]]
-    typed: tuple[list[Any], list[type]]
-    tensors: tuple[list[dict[Any, Any]], list[Any]]
-    """Tables and keys that hold a tensor, not necessarily the same one."""
-    described: list[tuple[Callable[[], Any], Any]]
-    fixed: list[Any]
-    """Tensors that were found nowhere, and so are constants."""
-    touched: tuple[Callable[[list[Any]], Any], list[Any]]
-    """Picks the leaves that the call used; and their traits."""
-    aliases: list[tuple[int, int]]
-    read: tuple[Callable[[list[Any]], Any], Contents] | None
-    rhythms: tuple[list[dict[Any, Any]], list[Any], Contents]
+    def __init__(self, assumed: Assumptions) -> None:
+        tensors = [entry for entry in assumed.entries if isinstance(entry.value, Tensor)]
+        others = [entry for entry in assumed.entries if not isinstance(entry.value, Tensor)]
+        described = [entry for entry in others if entry.leaves or _has_array(entry.value)]
+        same = [entry for entry in others if not entry.leaves and not _has_array(entry.value)]
+        self._arguments = assumed.arguments.description
+        self._same = _columns([entry[:3] for entry in same], 3)
+        self._tensors = _columns([entry[:2] for entry in tensors], 2)
+        self._described, self._entries = (
+            [(*entry[:2], entry.description) for entry in each] for each in (described, same)
+        )
+        self._absences, self._sized = assumed.absences, [absence.table for absence in assumed.absences]
+        self._sizes: list[int] = []
+        self._typed_entries, self._classes = assumed.typed_entries, _columns(assumed.classes, 2)
+        self._waves: Any = *_columns(assumed.waves, 2), Contents([table[name] for table, name in assumed.waves])
 
-    def leaves(self, arguments: Any) -> list[Any] | None:
-        """The tensors and containers that the call would meet, or None if anything else has changed."""
-        leaves: list[Any] = []
-        tables, keys, objects = self.same
+        leaves = [leaf for entry in (assumed.arguments, *tensors, *described) for leaf in entry.leaves]
+        self._constants = [source for source in assumed.sources if not any(source is leaf for leaf in leaves)]
+        places = {id(leaf): at for at, leaf in reversed([*enumerate([*leaves, *self._constants])])}
+        used = {id(source) for source in assumed.sources}
+        self._sources = _picker([places[id(source)] for source in assumed.sources])
+        self._aliases = [(places[id(leaf)], at) for at, leaf in enumerate(leaves) if id(leaf) in used]
+        self._aliases = [(a, b) for a, b in self._aliases if a != b]
+        self._read = assumed.read and (_picker([places[id(each)] for each in assumed.read]), Contents(assumed.read))
+        # Of a tensor that no operation used, it matters only that it is one.
+        traits = {id(entry.value): {"layout": entry.value.layout} for entry in tensors} | assumed.traits
+        groups: dict[tuple[str, ...], list[tuple[int, Any]]] = {}
+        for at, leaf in enumerate(leaves):
+            if own := traits.get(id(leaf)):
+                groups.setdefault(tuple(own), []).append((at, (*own.values(),) if len(own) > 1 else own["layout"]))
+        self._traits = [
+            (_getter(names), _picker(at), own) for names, group in groups.items() for at, own in [_columns(group, 2)]
+        ]
+
+    def sources(self, arguments: Any) -> Sequence[Any] | None:
+        """Return the plan's sources for a call with these arguments, or None if an assumption no longer holds."""
         try:
-            if describe(arguments, leaves) != self.arguments:
+            leaves = self._leaves(arguments)
+            if leaves is None or any([*map(get, pick(leaves))] != expected for get, pick, expected in self._traits):
                 return None
-            if not all(map(is_, map(dict.get, tables, keys), objects)) and not self._are_equal():
-                return None
-            if not all(map(is_, map(call, self.same_by_call[0]), self.same_by_call[1])) and not self._are_equal():
-                return None
-            if [*map(len, self.sized[0])] != self.sized[1] or [*map(type, self.typed[0])] != self.typed[1]:
-                return None
-            leaves += map(dict.get, *self.tensors)
-            for read, description in self.described:
-                if describe(read(), leaves) != description:
-                    return None
-            leaves += self.fixed
-            if [*map(traits, self.touched[0](leaves))] != self.touched[1]:
-                return None
-        except (NotFusableError, AttributeError):  # Something has grown too large, or is no tensor any more.
+        except (Refusal, KeyError, AttributeError):  # Something has grown too large, is gone, or is no tensor any more.
             return None
-        if self.aliases and any(leaves[a] is not leaves[b] for a, b in self.aliases):
+        if self._aliases and any(leaves[a] is not leaves[b] for a, b in self._aliases):
             return None
-        if self.read is not None:
-            tensors = self.read[0](leaves)
-            if not self.read[1].hold(tensors, by_version=not all(tensor.is_cpu for tensor in tensors)):
+        if self._read:
+            tensors = self._read[0](leaves)
+            if not self._read[1].hold(tensors, by_version=not all(tensor.is_cpu for tensor in tensors)):
                 return None
-        # A rhythm's buffers count edits through `.data` too.
-        waves: Any = [*map(dict.get, *self.rhythms[:2])]
-        return leaves if self.rhythms[2].hold(waves, by_version=True) else None
+        tables, names, waves = self._waves  # A rhythm's buffers count edits through `.data` too.
+        return self._sources(leaves) if waves.hold([*map(getitem, tables, names)], by_version=True) else None
 
-    def _are_equal(self) -> bool:
-        now = [*map(dict.get, *self.same[:2]), *map(call, self.same_by_call[0])]
-        return describe(tuple(now), []) == describe((*self.same[2], *self.same_by_call[1]), [])
+    def _leaves(self, arguments: Any) -> list[Any] | None:
+        leaves: list[Any] = []
+        tables, keys, objects = self._same
+        if (self._arguments and describe(arguments, leaves) != self._arguments) or [
+            *map(type, self._classes[0])
+        ] != self._classes[1]:
+            return None
+        if not all(map(is_, map(getitem, tables, keys), objects)) and _first_changed(self._replaced(), []) is not None:
+            return None
+        if (sizes := [*map(len, self._sized)]) != self._sizes:
+            if not all(map(Absence.holds, self._absences)):
+                return None
+            self._sizes = sizes
+        if self._typed_entries and any(type(table[key]) not in kinds for table, key, kinds in self._typed_entries):
+            return None
+        leaves += map(getitem, *self._tensors)
+        return None if _first_changed(self._described, leaves) is not None else leaves + self._constants
+
+    def _replaced(self) -> list[tuple[Any, Any, Any]]:
+        """Return the entries that hold another object now, which may yet be an equal one."""
+        return [entry for entry, old in zip(self._entries, self._same[2], strict=True) if entry[0][entry[1]] is not old]
+
+    def culprit(self, arguments: Any) -> str:
+        """Name something that has changed, for a message."""
+        try:
+            key = _first_changed([*self._replaced(), *self._described], [])
+            is_argument = describe(arguments, []) != self._arguments
+        except (Refusal, KeyError):
+            key, is_argument = None, False
+        return "an argument" if is_argument else "a tensor's shape or value" if key is None else repr(key)
 
 
-def picker(indices: list[int]) -> Callable[[list[Any]], Any]:
-    """Takes these items of a list."""
+def _first_changed(entries: Collection[tuple[Any, Any, Any]], leaves: list[Any]) -> Any:
+    for table, key, description in entries:
+        if describe(table[key], leaves) != description:
+            return key
+    return None
+
+
+def _has_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (isinstance(value, tuple) and any(map(_has_array, value)))
+
+
+def _getter(names: tuple[str, ...]) -> Callable[[Tensor], Any]:
+    """Return a function that gives these traits of a tensor. Its strides, which come last, take a call."""
+    get = attrgetter(*(name for name in names if name != "stride"))
+    return (lambda tensor: (*get(tensor), tensor.stride())) if "stride" in names else get
+
+
+def _columns(rows: Sequence[Sequence[Any]], count: int) -> list[list[Any]]:
+    return [[row[column] for row in rows] for column in range(count)]
+
+
+def _picker(indices: list[int]) -> Callable[[list[Any]], Any]:
     return itemgetter(*indices) if len(indices) > 1 else lambda items: [items[index] for index in indices]

@@ -12,10 +12,10 @@ from typing import NamedTuple, assert_never
 import numpy as np
 
 from snn_rhythm.compiler.ir import masks
-from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.masks import Everyone, Index, Mask
 from snn_rhythm.compiler.ir.program import IDENTITY, Program, summing
 from snn_rhythm.compiler.ir.schedule import Timing
+from snn_rhythm.compiler.ir.values import Value
 
 
 def size_of(wire: Value) -> int:

@@ -1,181 +1,144 @@
-"""What a call of a model does, as PyTorch calls on values. A call in a loop stands for one at every step."""
+"""A graph says how one call of a model computes its tensors. It can be printed, and `check` tells if it is sound."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
-import torch
-from torch import Tensor
+from snn_rhythm.compiler.ir.nodes import Call, Check, Dynamics, Edit, NeuronStep, Node, Reduce, Slice, Stack
+from snn_rhythm.compiler.ir.values import Carried, Value
 
-from snn_rhythm import clock
-
-Env = dict["Value", Any]
-"""What each value is in one run. A sequence is a tensor with time first."""
-
-RESHAPES = frozenset(["reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"])
-"""The calls that keep the entries of a tensor, in their order."""
-
-_CPU = torch.device("cpu")
+_KINDS = (Call, Edit, Check, NeuronStep, Reduce, Slice, Stack)
+_COMMON_FIELDS = {field.name for field in fields(Node)} | {"func"}
 
 
-@dataclass(eq=False, slots=True)
-class Value:
-    """A tensor or, with no `dtype`, any other object. The `shape` of a sequence is that of one step."""
-
-    shape: tuple[int, ...] = ()
-    dtype: torch.dtype | None = None
-    device: torch.device = _CPU
-    requires_grad: bool = False
-    is_sequence: bool = False
-
-    @classmethod
-    def like(cls, model: "Tensor | Value", **changes: Any) -> "Value":
-        value = cls(tuple(model.shape), model.dtype, model.device, model.requires_grad)
-        value.is_sequence = isinstance(model, Value) and model.is_sequence
-        return dataclasses.replace(value, **changes) if changes else value
-
-    @property
-    def form(self) -> tuple[Any, ...]:
-        return self.shape, self.dtype, self.device
+class BrokenGraphError(RuntimeError):
+    """A pass has made a graph that breaks the rules, which is a fault of the compiler's."""
 
 
 @dataclass(frozen=True)
-class Before:
-    """The step before in `sequence`; at the first step, `initial`."""
+class Graph:
+    """Nodes that may run in any order that their values allow, and the values that leave the call."""
 
-    sequence: Value
-    initial: Value
+    nodes: list[Node]
+    outputs: list[Value]
 
+    def uses(self) -> Counter[Value]:
+        """Return how often each value is read, counting an output as one use."""
+        return Counter([*inputs_of(self.nodes), *self.outputs])
 
-class Place(NamedTuple):
-    """Where a call comes from, for `explain`."""
+    def with_nodes(self, nodes: list[Node]) -> "Graph":
+        """Return the graph with these nodes, less those that neither an output nor a check needs."""
+        checks = [node for node in nodes if type(node) is Check]
+        needed = {*needed_for([*self.outputs, *inputs_of(checks)], nodes), *checks}
+        return replace(self, nodes=[node for node in nodes if node in needed])
 
-    name: str = ""
-    kind: str = ""
-    line: str = ""
+    def check(self, given: Collection[Value]) -> "Graph":
+        """Return the graph, or raise `BrokenGraphError`. `given` are the values that a run supplies."""
+        producers = producers_of(self.nodes)
+        if len(producers) != sum(len(node.results) for node in self.nodes):
+            raise BrokenGraphError("a value has two producers")
+        if not all(value in producers or value in given for value in self.outputs):
+            raise BrokenGraphError("an output has no producer")
+        for node in self.nodes:
+            if problem := _problem(node, producers, given):
+                raise BrokenGraphError(f"{_line(node, {})} {problem}")
+        return self
 
-
-@dataclass(eq=False)
-class Call:
-    """`results = func(*args, **kwargs)`. Values may be nested in lists and tuples."""
-
-    func: Any
-    args: tuple[Any, ...]
-    results: tuple[Value, ...]
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    steps: int | Value | None = None
-    """The length of its loop, if it is in one. It then sees one step of each sequence at a time."""
-    records_gradient: bool = True
-    """False under the model's own `no_grad`."""
-    is_random: bool = False
-    place: Place = field(default_factory=Place)
-
-    @property
-    def name(self) -> str:
-        return clock.name_of(self.func)
-
-    @property
-    def operands(self) -> list[Value | Before]:
-        return list(_operands((*self.args, *self.kwargs.values())))
-
-    @property
-    def inputs(self) -> list[Value]:
-        """Every value that it reads."""
-        parts = [(each.sequence, each.initial) if isinstance(each, Before) else (each,) for each in self.operands]
-        return [value for part in (*parts, (self.steps,)) for value in part if isinstance(value, Value)]
-
-    def mapped(self, change: Callable[[Any], Any], **changes: Any) -> "Call":
-        """With `change` applied to each operand, in their order."""
-        args = substitute(self.args, change)
-        kwargs = {key: substitute(value, change) for key, value in self.kwargs.items()}
-        return dataclasses.replace(self, args=args, kwargs=kwargs, **changes)
-
-    def apply(self, lookup: Callable[[Any], Any]) -> Any:
-        """The results, in a tuple or list, with each operand as `lookup` gives it."""
-        args = substitute(self.args, lookup)
-        kwargs = self.kwargs and {key: substitute(value, lookup) for key, value in self.kwargs.items()}
-        if self.records_gradient:
-            returned = self.func(*args, **kwargs)
-        else:
-            with torch.no_grad():
-                returned = self.func(*args, **kwargs)
-        return (returned,) if isinstance(returned, Tensor) or not isinstance(returned, tuple | list) else returned
-
-    def run(self, env: Env) -> None:
-        """For a call outside any loop."""
-        env.update(zip(self.results, self.apply(env.__getitem__), strict=False))
+    def __str__(self) -> str:
+        names: dict[Value, str] = {}
+        return "\n".join([*(_line(node, names) for node in self.nodes), f"return {_text(self.outputs, names)}"])
 
 
-class Graph(NamedTuple):
-    first: list[Call]
-    """Edits of the model's own tensors that come before any use of them, in order."""
-    calls: list[Call]
-    """Free of side effects, so they may run in any order that their values allow."""
-    last: list[Call]
-    """They build the result and leave the call's side effects, in order."""
-    result: Value
+def _problem(node: Node, producers: dict[Value, Node], given: Collection[Value]) -> str:
+    if type(node) not in _KINDS:
+        return "is of an unknown kind"
+    if node.steps is None and any(isinstance(each, Carried) for each in node.operands):
+        return "reads the step before, outside a loop"
+    if not all(value in producers or value in given for value in node.inputs):
+        return "reads a value that has no producer"
+    if node.steps is None:
+        return "reads no sequence" if isinstance(node, Reduce | Stack) and not node.sequence.is_sequence else ""
+    if isinstance(node, Reduce | Slice | Stack):
+        return "is in a loop"
+    if not all(value.is_sequence for value in node.results):
+        return "is in a loop, but gives no sequence"
+    for carried in (each for each in node.operands if isinstance(each, Carried)):
+        if not carried.sequence.is_sequence or carried.initial.is_sequence:
+            return "carries something other than a sequence from a single start"
+    lengths = {producers[value].steps for value in node.inputs if value.is_sequence and value in producers}
+    return "" if lengths <= {node.steps, None} else "reads a sequence of another length"
 
 
-def substitute(template: Any, lookup: Callable[[Any], Any]) -> Any:
-    """`template` with each operand replaced."""
-    kind = type(template)
-    if kind is Value or kind is Before:
-        return lookup(template)
-    if kind is tuple or kind is list:
-        return kind([lookup(item) if type(item) is Value else substitute(item, lookup) for item in template])
-    return template
+def _line(node: Node, names: dict[Value, str]) -> str:
+    own = {field.name: getattr(node, field.name) for field in fields(node) if field.name not in _COMMON_FIELDS}
+    named = own.pop("kwargs", {}) | own
+    arguments = [_text(each, names) for each in named.pop("args", ())]
+    arguments += [f"{name}={_text(each, names)}" for name, each in named.items()]
+    results = ", ".join(f"{_text(value, names)}: {_type(value)}" for value in node.results)
+    loop = "" if node.steps is None else f"for {_text(node.steps, names)} steps: "
+    return f"{loop}{results}{' = ' * bool(results)}{node.name}({', '.join(arguments)})"
 
 
-def _operands(items: Iterable[Any]) -> Iterator[Value | Before]:
-    for item in items:
-        if type(item) in (Value, Before):
-            yield item
-        elif type(item) in (tuple, list):
-            yield from _operands(item)
+def _type(value: Value) -> str:
+    shape = ", ".join(["T"] * value.is_sequence + [*map(str, value.shape)])
+    return "object" if value.dtype is None else f"{str(value.dtype).removeprefix('torch.')}[{shape}]"
 
 
-def producers_of(calls: Iterable[Call]) -> dict[Value, Call]:
-    return {value: call for call in calls for value in call.results}
+def _text(item: Any, names: dict[Value, str]) -> str:
+    if isinstance(item, Value):
+        return names.setdefault(item, f"%{len(names)}")
+    if isinstance(item, Carried):
+        return f"carried({_text(item.sequence, names)}, {_text(item.initial, names)})"
+    if isinstance(item, tuple | list):
+        return f"[{', '.join(_text(each, names) for each in item)}]"
+    return type(item.neuron).__name__ if isinstance(item, Dynamics) else repr(item)
 
 
-def needed_for(values: Iterable[Value], calls: list[Call]) -> list[Call]:
-    """Those of `calls` on which `values` depend, in their order."""
-    producers, needed, pending = producers_of(calls), set(), list(values)
+def producers_of(nodes: Iterable[Node]) -> dict[Value, Node]:
+    """Return the node that gives each value."""
+    return {value: node for node in nodes for value in node.results}
+
+
+def inputs_of(nodes: Iterable[Node]) -> list[Value]:
+    """Return every value that the nodes read, with repeats."""
+    return [value for node in nodes for value in node.inputs]
+
+
+def needed_for(values: Iterable[Value], nodes: list[Node]) -> list[Node]:
+    """Return those of `nodes` on which `values` depend, in their order."""
+    producers, needed, pending = producers_of(nodes), set(), list(values)
     while pending:
-        call = producers.get(pending.pop())
-        if call is not None and call not in needed:
-            needed.add(call)
-            pending += call.inputs
-    return [call for call in calls if call in needed]
+        node = producers.get(pending.pop())
+        if node is not None and node not in needed:
+            needed.add(node)
+            pending += node.inputs
+    return [node for node in nodes if node in needed]
 
 
-def inputs_of(calls: Iterable[Call]) -> list[Value]:
-    return [value for call in calls for value in call.inputs]
-
-
-def ordered_groups(calls: list[Call]) -> list[list[Call]]:
-    """`calls` in an order in which they can run. Those that feed back to each other form one group."""
+def ordered_groups(nodes: list[Node]) -> list[list[Node]]:
+    """Return `nodes` in an order in which they can run. Those that feed back to each other form one group."""
     import networkx
 
-    producers, index = producers_of(calls), {call: place for place, call in enumerate(calls)}
+    producers, index = producers_of(nodes), {node: place for place, node in enumerate(nodes)}
     within_step, overall = networkx.DiGraph(), networkx.DiGraph()
-    overall.add_nodes_from(calls)
-    for call in calls:
-        overall.add_edges_from((producers[value], call) for value in call.inputs if value in producers)
-        within_step.add_node(call)
-        within_step.add_edges_from((producers[each], call) for each in call.operands if each in producers)  # type: ignore[index]
+    overall.add_nodes_from(nodes)
+    for node in nodes:
+        overall.add_edges_from((producers[value], node) for value in node.inputs if value in producers)
+        within_step.add_node(node)
+        within_step.add_edges_from((producers[each], node) for each in node.operands if each in producers)  # type: ignore[index]
     condensed = networkx.condensation(overall)
     members = networkx.get_node_attributes(condensed, "members")
     groups = networkx.lexicographical_topological_sort(condensed, lambda at: min(index[c] for c in members[at]))
 
-    def in_order(group: set[Call]) -> list[Call]:
-        if len(group) == 1 or len({call.steps for call in group}) > 1:
+    def in_order(group: set[Node]) -> list[Node]:
+        if len(group) == 1 or len({node.steps for node in group}) > 1:
             return sorted(group, key=index.__getitem__)
         return list(networkx.lexicographical_topological_sort(within_step.subgraph(group), index.get))
 
     return [in_order(members[group]) for group in groups]
 
 
-def feeds_back(group: list[Call]) -> bool:
+def feeds_back(group: list[Node]) -> bool:
+    """Return whether a group's results at one step depend on its results at the step before."""
     return len(group) > 1 or not set(group[0].results).isdisjoint(group[0].inputs)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from snn_rhythm.compiler.ir.arithmetic import Expr, ExprBuilder, ancestors, with_zeros
-from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.tape import fewest_to_save
+from snn_rhythm.compiler.ir.values import Value
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,8 @@ from torch import Tensor
 from snn_rhythm.adapter import Role
 from snn_rhythm.compiler.ir.arithmetic import Expr, ancestors, with_zeros
 from snn_rhythm.compiler.ir.circuit import Filter, Product, Tap, size_of, sum_of
-from snn_rhythm.compiler.ir.graph import Value, inputs_of, needed_for
+from snn_rhythm.compiler.ir.graph import inputs_of, needed_for
+from snn_rhythm.compiler.ir.values import Value
 from snn_rhythm.compiler.lowering.fragments import Fragment
 from snn_rhythm.compiler.lowering.neurons import TracedNeuron
 from snn_rhythm.compiler.lowering.pause import decay_of, evaluate

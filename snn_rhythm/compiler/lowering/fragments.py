@@ -8,32 +8,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from snn_rhythm.compiler.ir.circuit import Cell, Convolution, Delay, Node, Noise, Product, Select, Tap, size_of
-from snn_rhythm.compiler.ir.graph import RESHAPES, Before, Call, Value
 from snn_rhythm.compiler.ir.masks import Index
+from snn_rhythm.compiler.ir.nodes import Call, Reduce
+from snn_rhythm.compiler.ir.nodes import Node as GraphNode
+from snn_rhythm.compiler.ir.ops import REARRANGEMENTS, Kind
+from snn_rhythm.compiler.ir.values import Operand, Value, is_varying
 from snn_rhythm.compiler.lowering import geometry
-from snn_rhythm.compiler.lowering.trace import Step, Tracer, Visit, broadcasts
+from snn_rhythm.compiler.lowering.trace import SplitStep, Tracer, Visit, broadcasts
 from snn_rhythm.errors import NotFusableError
+from snn_rhythm.sequence import reduction
 
-_JOINS = frozenset(["cat", "concat", "stack"])
-_REARRANGEMENTS = RESHAPES | {
-    *("permute", "transpose", "__getitem__", "chunk", "split", "narrow", "select", "expand", "repeat", "flip", "roll")
-}
+COUPLES_SAMPLES = "in training, a BatchNorm couples the samples of a batch at every step"
+LENGTH = Value()
+"""The number of steps of the kernel that is running."""
 
 
 @dataclass
 class Fragment:
+    """The part of a circuit that one node of a graph becomes."""
+
     nodes: list[Node] = field(default_factory=list)
-    prelude: list[Call] = field(default_factory=list)
+    prelude: list[GraphNode] = field(default_factory=list)
     """They give the nodes their parameters, outside the loop."""
-    postlude: list[Call] = field(default_factory=list)
+    postlude: list[GraphNode] = field(default_factory=list)
     note: str = "computed only where it is read and may be other than zero"
     pauses: dict[Value, Cell] = field(default_factory=dict)
     """Values that depend on a call's place in time: a cell's `Window.pauses`, or else who is off at the end."""
 
-    def wire(self, operand: Value | Before) -> Value:
+    def wire(self, operand: Operand) -> Value:
         if isinstance(operand, Value):
             return operand
         self.nodes.append(Delay(Value.like(operand.sequence), operand.sequence, operand.initial))
@@ -41,7 +45,7 @@ class Fragment:
 
     def outside(self, func: Callable[..., Any], *args: Any, like: Value) -> Value:
         """The result of a call in the prelude."""
-        self.prelude.append(Call(func, args, (like,)))
+        self.prelude.append(Call((like,), func, args))
         return like
 
     def per_neuron(self, param: Value, shape: tuple[int, ...], device: torch.device) -> Value:
@@ -64,7 +68,7 @@ class Fragment:
             raise NotFusableError(f"it spreads a tensor of shape {wire.shape} over the batch")
         return Tap(wire, geometry.index_of(geometry.numbered(wire.shape[1:]).expand(shape[1:])))
 
-    def params_of(self, step: Step) -> tuple[Value, ...]:
+    def params_of(self, step: SplitStep) -> tuple[Value, ...]:
         self.prelude[:0] = step.prelude
         return tuple(self.per_neuron(param, step.shape, step.device) for param in step.params)
 
@@ -75,19 +79,13 @@ def _spread(param: Tensor, shape: tuple[int, ...], device: torch.device) -> Tens
     return param.to(device, torch.float32).reshape(()) if not shape else param.to(device, torch.float32).expand(shape)
 
 
-def arguments_of(call: Call, *names: str, **defaults: Any) -> dict[str, Any]:
-    """By name. The first is always "input"."""
-    return defaults | dict(zip([*names, *defaults], call.args, strict=False)) | call.kwargs
-
-
-def is_varying(operand: Any) -> bool:
-    return isinstance(operand, Before) or (isinstance(operand, Value) and operand.is_sequence)
-
-
 def lower_call(tracer: Tracer, call: Call) -> Fragment:
-    """For any call in a loop but a neuron's step."""
-    name = call.name
-    if name == "dropout":
+    """Return the fragment of any call in a loop."""
+    kind = call.op.kind
+    if type(call) is not Call:
+        is_norm = kind is Kind.BATCH_NORM
+        raise NotFusableError(COUPLES_SAMPLES if is_norm else f"the kernels do not know {call.name} in place")
+    if kind is Kind.DROPOUT:
         return _dropout(tracer, call)
     if call.is_random:
         raise NotFusableError("it draws random numbers")
@@ -95,18 +93,12 @@ def lower_call(tracer: Tracer, call: Call) -> Fragment:
         raise NotFusableError("it reads nothing that changes from step to step")
     if not call.records_gradient and torch.is_grad_enabled():
         raise NotFusableError("it runs under no_grad")
-    if call.func is F.linear:
-        return _linear(call)
-    if name in ("conv1d", "conv2d"):
-        return _convolution(call)
-    if name in ("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d"):
-        return _pooling(tracer, call)
-    if name == "batch_norm":
-        return _frozen_norm(tracer, call)
-    if name in _JOINS or (name in _REARRANGEMENTS and all(map(is_varying, call.operands))):
+    if kind in _LOWERINGS:
+        return _LOWERINGS[kind](tracer, call)
+    if kind is Kind.JOIN or (kind in REARRANGEMENTS and all(map(is_varying, call.operands))):
         return _rearrangement(tracer, call)
     if len(call.results) != 1:
-        raise NotFusableError(f"the kernels do not know {getattr(call.func, 'func', call.func).__name__} in place")
+        raise NotFusableError(f"the kernels do not know {call.name}")
 
     def function(*tensors: Tensor) -> Sequence[Tensor]:
         queue = iter(tensors)
@@ -142,7 +134,7 @@ def elementwise(
     step = tracer.trace(function, [*own, *arguments], [*own, *taps], shape)
     if step.products:
         raise NotFusableError("its weights change from step to step")
-    taps |= {still: fragment.tap(still, shape) for still in step.stills}
+    taps |= {value: fragment.tap(value, shape) for value in step.invariants}
     visit = Visit(tracer, step, list(taps), own, [arguments[at] for at in fixed])
     with visit.lowering_arithmetic():
         results = step.run(visit.env)
@@ -153,8 +145,8 @@ def elementwise(
     return fragment
 
 
-def _linear(call: Call) -> Fragment:
-    given = arguments_of(call, "input", "weight", bias=None)
+def _linear(_: Tracer, call: Call) -> Fragment:
+    given = call.arguments
     fragment = Fragment(note="uses only the weights between neurons that are on")
     _require_fixed_weights(given, rank=2)
     source, output = fragment.wire(given["input"]), call.results[0]
@@ -180,8 +172,8 @@ def _require_fixed_weights(given: dict[str, Any], rank: int) -> None:
         raise NotFusableError("its weights have an unusual shape")
 
 
-def _convolution(call: Call) -> Fragment:
-    given = arguments_of(call, "input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1)
+def _convolution(_: Tracer, call: Call) -> Fragment:
+    given = call.arguments
     fragment, output = Fragment(note="computes only the channels and positions that are on"), call.results[0]
     source = fragment.wire(given["input"])
     _require_fixed_weights(given, rank=len(source.shape))
@@ -191,12 +183,10 @@ def _convolution(call: Call) -> Fragment:
 
 
 def _pooling(tracer: Tracer, call: Call) -> Fragment:
-    is_max, rank = call.name.startswith("max"), int(call.name[-2])
-    options = {"dilation": 1, "ceil_mode": False} if is_max else {"ceil_mode": False, "count_include_pad": True}
-    given = arguments_of(call, "input", "kernel_size", stride=None, padding=0, **options, divisor_override=None)
+    is_max, rank, given = call.op.kind is Kind.MAX_POOL, call.op.rank, call.arguments
     fragment, output = Fragment(), call.results[0]
     source = fragment.wire(given["input"])
-    if len(source.shape) != rank + 2 or given["divisor_override"]:
+    if len(source.shape) != rank + 2 or given.get("divisor_override"):
         raise NotFusableError("the kernels pool [batch, channels, ...] only, with no divisor")
     windows = geometry.pooling_windows(source.shape[1:], output.shape[2:], given)
     return elementwise(
@@ -214,11 +204,11 @@ def _mean(*window: Tensor) -> list[Tensor]:
 
 
 def _frozen_norm(tracer: Tracer, call: Call) -> Fragment:
-    given = arguments_of(
-        call, "input", "running_mean", "running_var", weight=None, bias=None, training=False, momentum=0, eps=1e-5
-    )
+    given = call.arguments
     names = [name for name in ("running_mean", "running_var", "weight", "bias") if given[name] is not None]
-    if given["training"] or any(is_varying(given[name]) for name in names):
+    if given["training"]:
+        raise NotFusableError(COUPLES_SAMPLES)
+    if any(is_varying(given[name]) for name in names):
         raise NotFusableError("its statistics change from step to step")
 
     def normalise(x: Tensor, *values: Tensor) -> list[Tensor]:
@@ -232,7 +222,7 @@ def _frozen_norm(tracer: Tracer, call: Call) -> Fragment:
 
 
 def _dropout(tracer: Tracer, call: Call) -> Fragment:
-    given, output = arguments_of(call, "input", p=0.5, training=True), call.results[0]
+    given, output = call.arguments, call.results[0]
     fragment = Fragment(note="drops only the spikes of neurons that are on")
     source = fragment.wire(given["input"])
     if not call.is_random and (given["p"] < 1 or not given["training"]):
@@ -255,35 +245,35 @@ def _rearrangement(tracer: Tracer, call: Call) -> Fragment:
     return fragment
 
 
-def lower_pooling_over_time(tracer: Tracer, call: Call, steps: int | Value) -> Fragment:
-    """For `over_time`, of a sequence that is made in the same kernel."""
-    (sequence, kind, *weights), output = call.args, call.results[0]
+def lower_reduction(tracer: Tracer, node: Reduce) -> Fragment:
+    """Return the fragment that reduces a sequence which is made in the same kernel."""
+    sequence, output, weights = node.sequence, node.results[0], node.weights
     fragment = Fragment(note="gathers its result step by step, so the sequence is never stored")
     if sequence.dtype is torch.bool:
         raise NotFusableError("the kernels count in float32")
-    if kind == "last":
+    if node.kind == "last":  # As a weighted sum it need not visit neurons that are off.
         one_hot = Value((sequence.shape[0], 1), torch.float32, sequence.device, is_sequence=True)
-        weights = [fragment.outside(_last_step, steps, *one_hot.form, like=one_hot)]
-    start = Value(output.shape, torch.float32, output.device)
-    fragment.outside(_constant, -math.inf if kind == "max" else 0.0, *start.form, like=start)
-    everyone = Index(geometry.zeros(size_of(output)))
-    operands = [Tap(sequence), *(Tap(value, everyone) for value in weights if value is not None)]
-    gather = _running_max if kind == "max" else _running_sum
-    return elementwise(tracer, fragment, gather, operands, output, start, fixed=range(1, len(operands)))
+        weights = fragment.outside(_last_step, LENGTH, *one_hot.form, like=one_hot)
+    row = Value((1, *output.shape[1:]), torch.float32, output.device)
+    filling = row.shape, reduction.start(node.kind, torch.float32)
+    fragment.prelude.append(Call((row,), torch.full, filling, {"dtype": row.dtype, "device": row.device}))
+    start = fragment.outside(Tensor.expand, row, output.shape, like=Value.like(row, shape=output.shape))
+    operands = [Tap(sequence), *[Tap(weights, Index(geometry.zeros(size_of(output))))] * (weights is not None)]  # type: ignore[arg-type]
 
+    def update(*tensors: Tensor) -> list[Tensor]:
+        return [reduction.update(node.kind, *tensors)]
 
-def _running_sum(total: Tensor, x: Tensor, weight: Tensor | None = None) -> list[Tensor]:
-    return [total + (x if weight is None else x * weight)]
-
-
-def _running_max(best: Tensor, x: Tensor, weight: Tensor | None = None) -> list[Tensor]:
-    is_better = (x > best) | x.isnan()
-    return [torch.where(is_better if weight is None else is_better & (weight > 0), x, best)]
-
-
-def _constant(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((1, *shape[1:]), value, dtype=dtype, device=device).expand(shape)
+    return elementwise(tracer, fragment, update, operands, output, start, fixed=range(1, len(operands)))
 
 
 def _last_step(steps: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return (torch.arange(steps, device=device) == steps - 1).to(dtype).view(steps, 1, 1).expand(steps, *shape)
+
+
+_LOWERINGS: dict[Kind, Callable[[Tracer, Call], Fragment]] = {
+    Kind.LINEAR: _linear,
+    Kind.CONVOLUTION: _convolution,
+    Kind.MAX_POOL: _pooling,
+    Kind.AVERAGE_POOL: _pooling,
+    Kind.BATCH_NORM: _frozen_norm,
+}

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn_rhythm.compiler.ir.graph import Call, Value
 from snn_rhythm.compiler.ir.masks import Index
+from snn_rhythm.compiler.ir.nodes import Call
+from snn_rhythm.compiler.ir.values import Value
 from snn_rhythm.errors import NotFusableError
 
 _LARGEST_POOLING_WINDOW = 16

@@ -7,18 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from snn_rhythm.adapter import Role, State
 from snn_rhythm.compiler.backends.protocol import Backend
 from snn_rhythm.compiler.ir.arithmetic import Expr
 from snn_rhythm.compiler.ir.circuit import Cell, Feedback, Product, Tap, copy_of, size_of
-from snn_rhythm.compiler.ir.graph import Before, Call, Value, producers_of
+from snn_rhythm.compiler.ir.graph import producers_of
 from snn_rhythm.compiler.ir.masks import On
-from snn_rhythm.compiler.ir.primitives import NeuronStep
+from snn_rhythm.compiler.ir.nodes import Call, Dynamics, NeuronStep
+from snn_rhythm.compiler.ir.ops import Kind
 from snn_rhythm.compiler.ir.schedule import Flag, Timing
+from snn_rhythm.compiler.ir.values import Value
 from snn_rhythm.compiler.lowering.filters import with_filters
-from snn_rhythm.compiler.lowering.fragments import Fragment, arguments_of
+from snn_rhythm.compiler.lowering.fragments import Fragment
 from snn_rhythm.compiler.lowering.neurons import LoweredNeuron, TracedNeuron
 from snn_rhythm.compiler.lowering.pause import after_pause, evaluate, geometric
 from snn_rhythm.compiler.lowering.trace import Tracer
@@ -26,39 +27,36 @@ from snn_rhythm.errors import NotFusableError
 from snn_rhythm.phase import Phase
 
 
-def carries_own_state(call: Call) -> bool:
-    """Whether each step is given the state that the step before returned, untouched."""
-    own = call.results[-len(call.func.variables) :]
-    return all(
-        isinstance(given, Before) and given.sequence is new for given, new in zip(call.args[3:], own, strict=True)
-    )
-
-
 def lower_neuron(
     tracer: Tracer,
     backend: Backend,
-    call: Call,
+    node: NeuronStep,
     wanted: Container[Value],
     finals: Mapping[Value, Value],
     is_brief: bool,
 ) -> Fragment:
-    """`wanted` are the sequences that something reads, and `finals` maps state sequences to their last values."""
-    step: NeuronStep = call.func
-    results, shape = dict(zip(step.results, call.results, strict=True)), call.results[0].shape
-    if len(shape) < 2 or any(value.shape != shape for value in call.results):
+    """Return the fragment of a neuron's step.
+
+    `wanted` are the sequences that something reads, and `finals` maps state sequences to their last values.
+    """
+    step = node.dynamics
+    results, shape = dict(zip(step.results, node.results, strict=True)), node.results[0].shape
+    if len(shape) < 2 or any(value.shape != shape for value in node.results):
         raise NotFusableError("the kernels need a batch axis, and an output that is shaped like the state")
-    fragment, keeps_state = Fragment(), carries_own_state(call)
-    x = fragment.wire(call.args[0])
+    fragment, keeps_state = Fragment(), node.carries_own_state
+    x = fragment.wire(node.x)
     traced = TracedNeuron(tracer, step, x, [results[name] for name in step.variables], is_brief)
-    given = dict(zip(traced.state, call.args[3:], strict=True))
+    given = dict[Value, Any](zip(traced.state, node.state, strict=True))
     taps = {} if keeps_state else {value: fragment.tap(fragment.wire(given[value]), shape) for value in given}
     if traced.x in traced.step.varying:
         taps[traced.x] = fragment.tap(x, shape)
-    taps |= {still: fragment.tap(still, shape) for still in traced.step.stills}
+    taps |= {value: fragment.tap(value, shape) for value in traced.step.invariants}
 
     # The spikes that feed back are an output too, even if nothing outside the neuron reads them.
     sources = {product: _source_of(product, traced) for product in traced.step.products}
-    fed_back = {traced.call.variables[traced.state.index(each)] for each in sources.values() if each is not traced.x}
+    fed_back = {
+        traced.dynamics.variables[traced.state.index(each)] for each in sources.values() if each is not traced.x
+    }
     names = [name for name, value in results.items() if value in wanted or name in fed_back]
     if not backend.HAS_DELAYS and len(fed_back) > 1:
         raise NotFusableError("more than one of its state variables feeds back")
@@ -68,10 +66,10 @@ def lower_neuron(
         nodes = _products(fragment, backend, product, tuple(outputs.values()), source)
         if source is traced.x or backend.HAS_DELAYS:
             wires[source] = wires.get(source) or fragment.wire(given[source])
-            fragment.nodes += [replace(node, source=wires[source]) for node in nodes]
+            fragment.nodes += [replace(each, source=wires[source]) for each in nodes]
         else:
             spikes = traced.state.index(source), names.index(next(iter(fed_back)))
-            feedback += [Feedback(at, *spikes, node.weight, node.bias) for at, node in enumerate(nodes, len(taps))]
+            feedback += [Feedback(at, *spikes, each.weight, each.bias) for at, each in enumerate(nodes, len(taps))]
         taps |= {value: Tap(wire) for value, wire in outputs.items()}
     if backend.HAS_FILTERS and traced.is_gated and keeps_state and not is_brief and all(map(traced.is_silent, names)):
         firsts = zip(step.variables, given.values(), strict=True)
@@ -104,7 +102,7 @@ def _cell(
         return cell
     flags = frozenset(Flag(expr.position) for expr in program.exprs if expr.kind == "flag")
     flags |= {Flag.FIRST} if lowered.decays else set()
-    timing = Timing(On.of(traced.call.neuron.rhythm, shape[1:]), lowered.skips_off_steps, flags)
+    timing = Timing(On.of(traced.dynamics.neuron.rhythm, shape[1:]), lowered.skips_off_steps, flags)
     is_silent, wires = tuple(map(traced.is_silent, outputs)), list(outputs.values())
     if not lowered.skips_off_steps:  # Whatever reads the spikes should still skip those of off neurons.
         for at, output in enumerate(outputs.values()):
@@ -116,10 +114,10 @@ def _cell(
 
 def _source_of(product: Call, traced: TracedNeuron) -> Value:
     """The input or spike variable that a product inside the step reads."""
-    step, source = traced.step, product.args[0]
+    step, source = traced.step, product.arguments["input"]
     producers = producers_of(step.calls)
-    while source in producers and producers[source].name == "clone":
-        source = producers[source].args[0]
+    while source in producers and getattr(producers[source], "func", None) is Tensor.clone:
+        source = producers[source].inputs[0]
     spikes = [value for value, role in zip(traced.state, traced.roles.values(), strict=True) if role is Role.SPIKE]
     if source is not traced.x and source not in spikes:
         raise NotFusableError("its step mixes neurons through something other than its input and its last spikes")
@@ -132,10 +130,10 @@ def _source_of(product: Call, traced: TracedNeuron) -> Value:
 def _products(
     fragment: Fragment, backend: Backend, product: Call, outputs: tuple[Value, ...], source: Value
 ) -> list[Product]:
-    if product.func is F.linear:
-        given = arguments_of(product, "input", "weight", bias=None)
+    given = product.arguments
+    if product.op.kind is Kind.LINEAR:
         return [Product(outputs, source, given["weight"], given["bias"])]
-    _, weight, route, branches = product.args
+    weight, route, branches = given["weight"], given["route"], given["branches"]
     if backend.takes_routes(branches):
         route = fragment.outside(_checked_route, route, weight, branches, like=Value.like(route, dtype=torch.uint8))
         return [Product(outputs, source, weight, route=route)]
@@ -160,14 +158,14 @@ def _with_pauses(fragment: Fragment, traced: TracedNeuron, lowered: LoweredNeuro
     learned, params = any(param.requires_grad for param in cell.params), cell.params
     for name, decay in lowered.decays.items():
         values = tuple(Value((cell.size,), torch.float32, device, learned) for _ in range(6))
-        fragment.prelude.append(Call(functools.partial(_pause_factors, decay), (pauses, *cell.params), values))
+        fragment.prelude.append(Call(values, _pause_factors, (decay, pauses, *cell.params)))
         params, factors[name] = (*params, *values[:4]), values[4:]
     cell = replace(cell, params=params)
     if any(cell.finals):
         visited = tuple(Value(traced.step.shape, torch.float32, device, True) for _ in cell.state)
         ends = tuple(final or Value.like(value) for final, value in zip(cell.finals, visited, strict=True))
-        finish = functools.partial(_after_last_visit, traced.call, traced.roles, x.shape, tuple(factors))
-        fragment.postlude.append(Call(finish, (visited, pauses, tuple(factors.values())), ends))
+        finish = functools.partial(_after_last_visit, traced.dynamics, traced.roles, x.shape, tuple(factors))
+        fragment.postlude.append(Call(ends, finish, (visited, pauses, tuple(factors.values()))))
         cell = replace(cell, finals=visited)
     if factors or any(cell.finals):
         fragment.pauses[pauses] = cell
@@ -182,7 +180,7 @@ def _pause_factors(decay: Expr, pauses: Tensor, *params: Tensor) -> tuple[Tensor
 
 
 def _after_last_visit(
-    step: NeuronStep, roles: Any, input_shape: Any, free: tuple[str, ...], values: Any, pauses: Tensor, factors: Any
+    step: Dynamics, roles: Any, input_shape: Any, free: tuple[str, ...], values: Any, pauses: Tensor, factors: Any
 ) -> tuple[Tensor, ...]:
     state, features = dict(zip(roles, values, strict=True)), values[0].shape[1:]
 

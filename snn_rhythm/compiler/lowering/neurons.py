@@ -1,19 +1,18 @@
 """Lowers a neuron's step, with its gate, to a `Program`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from snn_rhythm.adapter import Gated, Role, State
 from snn_rhythm.compiler.ir.arithmetic import Expr, free_variables
-from snn_rhythm.compiler.ir.graph import Value
-from snn_rhythm.compiler.ir.primitives import NeuronStep
+from snn_rhythm.compiler.ir.nodes import Dynamics
 from snn_rhythm.compiler.ir.program import Program
 from snn_rhythm.compiler.ir.schedule import Flag
+from snn_rhythm.compiler.ir.values import Value
 from snn_rhythm.compiler.lowering.pause import after_pause, decay_of
-from snn_rhythm.compiler.lowering.trace import Step, Tracer, Visit
+from snn_rhythm.compiler.lowering.trace import SplitStep, Tracer, Visit
 from snn_rhythm.conventions.gated_step import gated_step
 from snn_rhythm.phase import Phase
 
@@ -35,32 +34,32 @@ class TracedNeuron:
     For a call that `is_brief`, visiting every step is quicker than catching up on pauses outside the kernel.
     """
 
-    def __init__(self, tracer: Tracer, call: NeuronStep, x: Value, state: list[Value], is_brief: bool) -> None:
-        self.tracer, self.call, neuron = tracer, call, call.neuron
-        self.roles = {name: call.adapter.role(neuron, name) for name in call.variables}
+    def __init__(self, tracer: Tracer, dynamics: Dynamics, x: Value, state: list[Value], is_brief: bool) -> None:
+        self.tracer, self.dynamics, neuron = tracer, dynamics, dynamics.neuron
+        self.roles = {name: dynamics.adapter.role(neuron, name) for name in dynamics.variables}
         self.is_gated = isinstance(neuron, Gated) and not neuron.rhythm.is_always_on
         self._is_brief = is_brief
         self._skips_reset = self.is_gated and not neuron.reset_on_wake
 
-        def step_of(value: Value, dtype: torch.dtype) -> Value:
+        def one_step(value: Value, dtype: torch.dtype) -> Value:
             return Value(value.shape, dtype, value.device, requires_grad=dtype.is_floating_point)
 
-        self.x, self.state = step_of(x, torch.float32), [step_of(value, torch.float32) for value in state]
-        self.flags = {flag: step_of(state[0], torch.bool) for flag in (Flag.ON, Flag.MAY_RESET)}
+        self.x, self.state = one_step(x, torch.float32), [one_step(value, torch.float32) for value in state]
+        self.flags = {flag: one_step(state[0], torch.bool) for flag in (Flag.ON, Flag.MAY_RESET)}
         arguments = [self.x, *self.flags.values(), *self.state]
-        self.step: Step = tracer.trace(
+        self.step: SplitStep = tracer.trace(
             self._bare, arguments, arguments, state[0].shape, is_brief and Role.FREE not in self.roles.values()
         )
 
     def _bare(self, x: Tensor, on: Tensor, may_reset: Tensor, *values: Tensor) -> list[Tensor]:
-        call, phase = self.call, Phase(on, may_reset if self._skips_reset else None, was_on=may_reset)
-        old = dict(zip(call.variables, values, strict=True))
-        output, new = call.adapter.step(call.neuron, x, old, phase if self.is_gated else None)
-        return [output, *(new[name] for name in call.variables)]
+        layer, phase = self.dynamics, Phase(on, may_reset if self._skips_reset else None, was_on=may_reset)
+        old = dict(zip(layer.variables, values, strict=True))
+        output, new = layer.adapter.step(layer.neuron, x, old, phase if self.is_gated else None)
+        return [output, *(new[name] for name in layer.variables)]
 
     def is_silent(self, result: str | None) -> bool:
         """Whether a result of the step is zero while the neuron is off."""
-        result = result or self.call.adapter.output_variable(self.call.neuron)
+        result = result or self.dynamics.adapter.output_variable(self.dynamics.neuron)
         return result is None or self.roles[result] is Role.SPIKE
 
     def lower(self, drives: list[Value], outputs: list[str | None], keeps_state: bool) -> LoweredNeuron:
@@ -73,12 +72,12 @@ class TracedNeuron:
             obstacle = decays
         elif not all(map(self.is_silent, outputs)):
             obstacle = "its output is not zero while it is off"
-        elif decays and self.call.neuron.rhythm.wrap:
+        elif decays and self.dynamics.neuron.rhythm.wrap:
             obstacle = "its pauses differ in length"
         elif self._is_brief and set(self.roles.values()) != {Role.HELD}:
             obstacle = "the call is too short for a pause to be worth skipping"
         else:
-            program = self._program(drives, outputs, keeps_state, skipping=list(decays))
+            program = self._program(drives, outputs, keeps_state, catching_up=list(decays))
             return LoweredNeuron(program, True, True, decays, "computes only the neurons that are on")
         program = self._program(drives, outputs, keeps_state, holding=True)
         return LoweredNeuron(program, False, not isinstance(decays, str), {}, f"visits every step, because {obstacle}")
@@ -98,21 +97,27 @@ class TracedNeuron:
         drives: list[Value],
         outputs: list[str | None],
         keeps_state: bool,
-        skipping: Any = None,
+        catching_up: list[str] | None = None,
         holding: bool = False,
     ) -> Program:
-        """A visit that first catches up on a pause, in the free variables `skipping`; or that is `holding` itself."""
+        """Return the program of one visit.
+
+        Args:
+            catching_up: The free-running variables. Given them, the kernel skips off-steps, and a visit first catches
+                up on the pause before it. Neither `gated_step` nor the adapter's `hold` then runs.
+            holding: The kernel visits off-steps too, and so the visit includes the gate.
+        """
         visit, flags = self._visit(drives, keeps_state)
         with visit.lowering_arithmetic():
             old = {name: visit.env[value] for name, value in zip(self.roles, self.state, strict=True)}
-            if skipping is not None:
-                factors = {name: self._pause_factors(visit, flags[Flag.FIRST]) for name in skipping}
+            if catching_up is not None:
+                factors = {name: self._pause_factors(visit, flags[Flag.FIRST]) for name in catching_up}
                 old = after_pause(
                     lambda state: self._run(visit, state)[1], old, self.roles, flags[Flag.AFTER_PAUSE], factors
                 )
             output, new = self._run(visit, old)
             if holding:
-                twin = getattr(self.call.adapter, "twin", lambda neuron: neuron)(self.call.neuron)
+                twin = getattr(self.dynamics.adapter, "twin", lambda neuron: neuron)(self.dynamics.neuron)
                 output, new = gated_step(twin, output, old, 0, Phase(flags[Flag.ON], None), output, new)
             results = [output if name is None else new[name] for name in outputs]
             spikes = tuple(at for at, name in enumerate(outputs) if self.is_silent(name))

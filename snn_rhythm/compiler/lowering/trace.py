@@ -11,37 +11,38 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from snn_rhythm.compiler.capture.recorder import Recorder, Sources
-from snn_rhythm.compiler.capture.watch import Refusal, Watch
+from snn_rhythm.compiler.capture.refusal import Refusal
+from snn_rhythm.compiler.capture.sources import Sources
+from snn_rhythm.compiler.capture.trials import trial
+from snn_rhythm.compiler.capture.watch import Watch
 from snn_rhythm.compiler.ir.arithmetic import Expr
-from snn_rhythm.compiler.ir.graph import Call, Env, Value, inputs_of, needed_for
-from snn_rhythm.compiler.ir.primitives import blank
+from snn_rhythm.compiler.ir.graph import inputs_of, needed_for
+from snn_rhythm.compiler.ir.nodes import Call, Node, is_call
+from snn_rhythm.compiler.ir.ops import Kind
 from snn_rhythm.compiler.ir.program import Program
+from snn_rhythm.compiler.ir.values import Env, Value
 from snn_rhythm.compiler.lowering.lower import Lowering
-from snn_rhythm.compiler.lowering.operations import FILLED_WITH
 from snn_rhythm.errors import NotFusableError
-from snn_rhythm.functional import routed_linear
-
-_SIMPLE = ("clamp", "mul", "add", "sub", "__rsub__", "neg")
 
 
 @dataclass(frozen=True)
-class Step:
+class SplitStep:
+    """The nodes of one step, sorted by where they run."""
+
     shape: tuple[int, ...]
     """Of everything that varies, batch first."""
     device: torch.device
-    prelude: list[Call]
+    prelude: list[Node]
     products: list[Call]
     """Linear maps of what varies. Their results are drives."""
-    calls: list[Call]
+    calls: list[Node]
     """The rest, which is to be elementwise."""
     results: list[Value]
     varying: list[Value]
     """The arguments and the products' results that `calls` or `results` use."""
-    stills: list[Value]
-    """Shared values that differ between samples."""
+    invariants: list[Value]
+    """The values that differ between samples, and not between steps."""
     params: list[Value]
 
     def run(self, env: Env) -> list[Tensor]:
@@ -65,41 +66,29 @@ class Tracer:
         varying: list[Value],
         shape: tuple[int, ...],
         is_brief: bool = False,
-    ) -> Step:
+    ) -> SplitStep:
         """`function(*arguments)`, of which `varying` are the ones that change from step to step.
 
         In a call that `is_brief`, the kernel does simple arithmetic on parameters too, which spares PyTorch a call.
         """
-        with self.following(), (recorder := Recorder(self.watch, self.sources)).recording():
-            results = [*map(recorder.value_of, function(*map(recorder.symbol, arguments)))]
-        if recorder.first or recorder.edited_sources():
-            raise NotFusableError("its step changes a buffer, as a BatchNorm does in training")
-        if random := next((call for call in recorder.calls if call.is_random), None):
-            raise NotFusableError(f"its step draws random numbers ({random.name})")
-        return _split(needed_for(results, recorder.calls), results, varying, shape, is_brief)
-
-    @contextmanager
-    def following(self) -> Iterator[None]:
-        """Plain float32 autograd, whatever the caller has in force, with the user's code watched."""
         try:
-            try:
-                with recording_gradients(), self.watch.following():
-                    yield
-            finally:
-                had_effects = bool(self.watch.backup.changed())
-                self.watch.undo()
+            with recording_gradients():
+                nodes, results = trial(self.watch, self.sources, lambda *tensors: [*function(*tensors)], arguments)
         except Refusal as refusal:
-            raise NotFusableError(f"its step cannot be followed: {refusal}") from None
-        if had_effects:
-            raise NotFusableError("its step changes something other than its state")
+            if refusal.is_own_fault:
+                raise
+            raise NotFusableError(f"its step cannot be followed: {refusal}") from refusal
+        if random := next((node for node in nodes if node.is_random), None):
+            raise NotFusableError(f"its step draws random numbers ({random.name})")
+        return _split(needed_for(results, nodes), results, varying, shape, is_brief)
 
 
 @contextmanager
-def plain_autograd() -> Iterator[None]:
-    """Undoes inference mode, anomaly detection and checkpointing's hooks, but not no_grad."""
+def plain_autograd(keeps_inference: bool = False) -> Iterator[None]:
+    """Undo inference mode, anomaly detection and checkpointing's hooks, but not no_grad."""
     records_gradients = torch.is_grad_enabled()
     with (
-        torch.inference_mode(False),
+        torch.inference_mode(keeps_inference and torch.is_inference_mode_enabled()),
         torch.set_grad_enabled(records_gradients),
         torch.autograd.set_detect_anomaly(False),
         torch.autograd.graph.saved_tensors_hooks(_unchanged, _unchanged),
@@ -119,21 +108,21 @@ def _unchanged(tensor: Tensor) -> Tensor:
 
 
 def _split(
-    calls: list[Call], results: list[Value], arguments: list[Value], shape: tuple[int, ...], is_brief: bool
-) -> Step:
+    calls: list[Node], results: list[Value], arguments: list[Value], shape: tuple[int, ...], is_brief: bool
+) -> SplitStep:
     varying, prelude = set(arguments), []
-    products: list[Call] = []
-    own: list[Call] = []
+    products: list[Any] = []
+    own: list[Node] = []
     for call in calls:
-        is_filled = (call.name in FILLED_WITH or call.func is blank) and call.results[0].shape == shape
+        is_filled = is_call(call, Kind.FILL) and call.results[0].shape == shape
         if varying.isdisjoint(call.inputs) and not (is_filled and len(shape) > 1):
             prelude.append(call)
             continue
-        (products if call.func in (F.linear, routed_linear) else own).append(call)
+        (products if is_call(call, Kind.LINEAR, Kind.ROUTED_LINEAR) else own).append(call)
         varying.update(call.results)
     if is_brief:
         elsewhere = set(inputs_of([*prelude, *products]))
-        simple = [call for call in prelude if call.name in _SIMPLE and elsewhere.isdisjoint(call.results)]
+        simple = [call for call in prelude if _is_simple(call) and elsewhere.isdisjoint(call.results)]
         simple = [call for call in simple if all(value.dtype is torch.float32 for value in call.inputs)]
         prelude, own = [call for call in prelude if call not in simple], simple + own
     made = {value for call in own for value in call.results}
@@ -141,10 +130,16 @@ def _split(
     for value in used:
         if value not in varying and not broadcasts(value.shape, shape):
             raise NotFusableError(f"its step mixes neurons, through a tensor of shape {value.shape}")
-    stills = [value for value in used if value not in varying and not broadcasts(value.shape, (1, *shape[1:]))]
-    params = [value for value in used if value not in varying and value not in stills]
+    invariants = [value for value in used if value not in varying and not broadcasts(value.shape, (1, *shape[1:]))]
+    params = [value for value in used if value not in varying and value not in invariants]
     device = arguments[0].device
-    return Step(shape, device, prelude, products, own, results, [v for v in used if v in varying], stills, params)
+    return SplitStep(
+        shape, device, prelude, products, own, results, [v for v in used if v in varying], invariants, params
+    )
+
+
+def _is_simple(node: Node) -> bool:
+    return isinstance(node, Call) and is_call(node, Kind.POINTWISE) and node.op.keeps_type and not node.op.is_singular
 
 
 def broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
@@ -155,7 +150,7 @@ class Visit:
     """The inputs of one visit, as tensors whose arithmetic is being written into a graph."""
 
     def __init__(
-        self, tracer: Tracer, step: Step, drives: list[Value], state: list[Value], fixed: Sequence[Value] = ()
+        self, tracer: Tracer, step: SplitStep, drives: list[Value], state: list[Value], fixed: Sequence[Value] = ()
     ) -> None:
         """`fixed` are the drives that need no gradient."""
         self.tracer, self.lowering = tracer, Lowering(step.shape, step.device)
@@ -169,7 +164,7 @@ class Visit:
     def _input(self, name: str, value: Value, learned: bool) -> Tensor:
         if value.dtype is torch.bool:
             return self.lowering.input(name, torch.bool)
-        return self.lowering.input(name, requires_grad=learned and value.dtype.is_floating_point)  # type: ignore[union-attr]
+        return self.lowering.input(name, requires_grad=learned and value.is_float)
 
     def add_param(self, learned: bool) -> Tensor:
         self.params.append(self.lowering.input(f"param{len(self.params)}", requires_grad=learned))
@@ -178,7 +173,7 @@ class Visit:
     @contextmanager
     def lowering_arithmetic(self) -> Iterator[None]:
         try:
-            with self.tracer.following(), self.lowering:
+            with recording_gradients(), self.lowering:
                 yield
         except NotFusableError:
             raise
@@ -202,9 +197,7 @@ class Visit:
         leaves = [leaf for group in groups for leaf in group if leaf.requires_grad]
         found: dict[int, Expr] = {}
         if seeds:
-            # A GPU's backward pass would run on a thread of its own, where what the surrogate reads is not watched.
-            with torch.autograd.set_multithreading_enabled(False):
-                grads = torch.autograd.grad([y for y, _ in seeds], leaves, [dy for _, dy in seeds], allow_unused=True)
+            grads = torch.autograd.grad([y for y, _ in seeds], leaves, [dy for _, dy in seeds], allow_unused=True)
             found = {id(leaf): lowering.expr_of(grad) for leaf, grad in zip(leaves, grads, strict=True)}
         drives, state, params = ([found.get(id(leaf), lowering.builder.lift(0)) for leaf in group] for group in groups)
         settings = tuple(map(self.tracer.sources.value_of, lowering.settings))

@@ -4,188 +4,215 @@ Any grouping is right, because each operand is classed by the values that really
 as those that depend on the step's number, stay as they are and take single steps from the sequences.
 """
 
+import itertools
 from collections import Counter, defaultdict
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from snn_rhythm.compiler.capture.recorder import Recorder
-from snn_rhythm.compiler.capture.watch import Refusal
-from snn_rhythm.compiler.ir.graph import (
-    Before,
-    Call,
-    Graph,
-    Value,
-    feeds_back,
-    inputs_of,
-    needed_for,
-    ordered_groups,
-    producers_of,
-)
-from snn_rhythm.compiler.ir.primitives import NeuronStep, cut, laid_out
-from snn_rhythm.compiler.passes.gathering import moving_axis, reduced, stacked, with_gathering_named
-from snn_rhythm.compiler.passes.sinking import with_sequences_opened
-from snn_rhythm.sequence.reduction import over_time
+from snn_rhythm.compiler.capture.loop import Trace
+from snn_rhythm.compiler.capture.refusal import Refusal
+from snn_rhythm.compiler.ir.graph import Graph, feeds_back, ordered_groups, producers_of
+from snn_rhythm.compiler.ir.nodes import Call, Check, NeuronStep, Node, Reduce, Slice, Stack, is_call, signature_of
+from snn_rhythm.compiler.ir.ops import GET_ITEM, STACK, UNBIND, Kind
+from snn_rhythm.compiler.ir.values import Carried, Operand, Value, blank
+from snn_rhythm.compiler.passes.gathering import moving_axis, with_stacks
 
-NO_LOOP = "it steps no neuron more than once: compile the code that holds the loop over time"
+Family = list[Node]
+"""The nodes that one place in the code made, one for each step."""
 
 
-def roll(graph: Graph, recorder: Recorder) -> Graph:
-    """Raises `Refusal` if the steps are too unlike each other."""
-    counts = Counter((recorder.sites[call], call.func) for call in graph.calls if isinstance(call.func, NeuronStep))
-    lengths = {count for count in counts.values() if count > 1}
-    if not lengths:
-        raise Refusal(NO_LOOP)
-    calls = with_gathering_named(graph, recorder.sites, lengths | {length + 1 for length in lengths})
+class NoLoop(Refusal):
+    """The call makes a single step, or none."""
+
+    def __init__(self) -> None:
+        super().__init__("it holds no loop over time", "Compile the function that holds the loop.", "")
+
+
+def rolled(trace: Trace) -> Graph:
+    """Return the trace's graph with its loops rolled, or raise `Refusal` if the steps are too unlike each other."""
+    groups = _groups(trace, trace.graph.nodes)
+    lengths = _lengths(groups)
+    nodes = with_stacks(trace, lengths | {length + 1 for length in lengths})
+    is_invariant = {node for node, count in trace.repeats.items() if count and count + 2 >= min(lengths)}
+    present = set(nodes) - is_invariant
+    groups = [kept for group in groups if (kept := [node for node in group if node in present])]
     problems = []
-    for skipped in (0, 1):  # The first step often differs, as in `if t == 0`.
-        rolled = _Roller(calls, _families(calls, recorder, lengths, skipped)).graph(graph)
-        problems.append(_irregularity(rolled.calls, skipped))
-        if not problems[-1]:
-            return with_sequences_opened(rolled)
-    raise Refusal(problems[0])
+    # The first step often differs, as in `if t == 0`. A line that several layers share serves them in turn at each
+    # step, unless each layer has a loop of its own.
+    for by_layer, skipped in itertools.product((False, True), (0, 1)):
+        families = [family for group in groups for family in _families(group, lengths, skipped, by_layer)]
+        graph = _Roller(nodes, [*filter(_is_uniform, families)]).graph(trace.graph.outputs)
+        problems.append(_irregularity(graph.nodes, skipped))
+        if problems[-1] is None:
+            return graph
+    raise problems[0] or NoLoop()
 
 
-def _families(calls: list[Call], recorder: Recorder, lengths: set[int], skipped: int) -> list[list[Call]]:
-    groups: dict[Any, list[Call]] = defaultdict(list)
-    objects = recorder.sources.objects
-    for call in calls:
-        is_invariant = recorder.repeats[call] + 2 >= min(lengths) and recorder.repeats[call] > 0
-        if call in recorder.sites and not is_invariant:
-            weights = [value for value in call.operands if isinstance(objects.get(value), nn.Parameter)]  # type: ignore[arg-type]
-            shapes = [value.shape for value in call.results]
-            groups[recorder.sites[call], call.func, *weights, *shapes].append(call)
-    families = []
-    for group in groups.values():
-        # One line may run several times in a step, as in a loop over layers.
-        fits = [(turns, n - skipped) for n in sorted(lengths, reverse=True) for turns in (n, n - skipped) if turns]
-        turns, steps = next(((turns, steps) for turns, steps in fits if len(group) % turns == 0), (0, 0))
-        if len(group) in lengths:
-            turns, steps = len(group), len(group) - skipped
-        if steps > 1:
-            per_step = len(group) // turns
-            families += [group[first::per_step][-steps:] for first in range(per_step)]
-    return [family for family in families if _is_uniform(family)]
+def _groups(trace: Trace, nodes: list[Node]) -> list[list[Node]]:
+    groups: dict[Any, list[Node]] = defaultdict(list)
+    for node in nodes:
+        what = node.dynamics if isinstance(node, NeuronStep) else node.func if isinstance(node, Call) else None
+        weights = [value for value in node.inputs if value in trace.parameters]
+        groups[trace.sites[node], what, *weights, *(value.shape for value in node.results)].append(node)
+    return [*groups.values()]
 
 
-def _is_uniform(family: list[Call]) -> bool:
-    def outline(call: Call, step: int) -> Any:
-        call = call.mapped(lambda value: (Value, value.shape))
-        is_timed = isinstance(call.func, NeuronStep) and hasattr(call.func.neuron, "rhythm")
-        args = (*call.args[:2], call.args[2] - step, *call.args[3:]) if is_timed else call.args
-        return repr((args, call.kwargs, call.records_gradient))
+def _lengths(groups: list[list[Node]]) -> set[int]:
+    """Return the lengths of the loops: those of the neurons or, with none, the one that explains the most lines."""
+    if checks := next((group for group in groups if isinstance(group[0], Check) and len(group) > 2), None):
+        reason = "Python reads the value of a tensor at every step"
+        raise Refusal(reason, "Use torch.where, or check after the loop.", checks[0].place.line)
+    if steps := [len(group) for group in groups if isinstance(group[0], NeuronStep)]:
+        lengths = set(steps) - {1}
+    else:
+        counts = [len(group) for group in groups if len(group) > 2]
+        lengths = {max(counts, key=lambda n: (sum(count % n == 0 for count in counts), n))} if counts else set()
+    if not lengths:
+        raise NoLoop
+    return lengths
 
-    first = outline(family[0], 0)
-    has_one_start = not isinstance(family[0].func, NeuronStep) or len({call.args[1] for call in family}) == 1
-    return (
-        has_one_start
-        and "array(" not in first
-        and all(outline(call, step) == first for step, call in enumerate(family))
+
+def _families(group: list[Node], lengths: set[int], skipped: int, by_layer: bool) -> list[Family]:
+    fits = [(turns, n - skipped) for n in sorted(lengths, reverse=True) for turns in (n, n - skipped) if turns]
+    turns, steps = next(((turns, steps) for turns, steps in fits if len(group) % turns == 0), (0, 0))
+    if len(group) in lengths:
+        turns, steps = len(group), len(group) - skipped
+    layers = len(group) // turns if steps > 1 else 0
+    return [(group[at * turns : (at + 1) * turns] if by_layer else group[at::layers])[-steps:] for at in range(layers)]
+
+
+def _is_uniform(family: Family) -> bool:
+    first = family[0]
+    if isinstance(first, NeuronStep) and first.dynamics.is_gated:
+        clocks = {(node.start, node.offset - step) for step, node in enumerate(family) if isinstance(node, NeuronStep)}
+        if len(clocks) > 1:
+            return False
+    signature = signature_of(first)
+    return bool(first.results) and all(
+        signature_of(node) == signature and node.is_random == first.is_random for node in family
     )
 
 
 class _Member(NamedTuple):
+    """A value's place in a sequence."""
+
     sequence: Value
     step: int
     steps: int
 
 
 class _Roller:
-    def __init__(self, calls: list[Call], families: list[list[Call]]) -> None:
-        self._recorded, self._producers = calls, producers_of(calls)
+    def __init__(self, nodes: list[Node], families: list[Family]) -> None:
+        self._recorded, self._producers = nodes, producers_of(nodes)
         self._families = {family[0]: family for family in families}
-        self._in_family = {call for family in families for call in family}
+        self._in_family = {node for family in families for node in family}
         self._members: dict[Value, _Member] = {}
         for family in families:
-            for values in zip(*(call.results for call in family), strict=True):
+            for values in zip(*(node.results for node in family), strict=True):
                 sequence = Value.like(values[-1], is_sequence=True)
                 self._members |= {value: _Member(sequence, step, len(values)) for step, value in enumerate(values)}
-        self._calls: list[Call] = []
-        self._made: dict[Any, Any] = {}
+        self._nodes: list[Node] = []
+        self._made: dict[Any, tuple[Value, ...]] = {}
 
-    def graph(self, graph: Graph) -> Graph:
-        for call in self._recorded:
-            if call in self._families:
-                self._calls.append(self._rolled(self._families[call]))
-            elif call not in self._in_family:
-                self._calls.append(self._loose(call))
-        last = [call.mapped(self._single) for call in graph.last]
-        return graph._replace(calls=needed_for(inputs_of([*graph.first, *last]), self._calls), last=last)
+    def graph(self, outputs: list[Value]) -> Graph:
+        for node in self._recorded:
+            if node in self._families:
+                self._nodes.append(self._rolled(self._families[node]))
+            elif node not in self._in_family:
+                self._nodes.append(self._loose(node))
+        return Graph([], [*map(self._single, outputs)]).with_nodes(self._nodes)
 
-    def _rolled(self, family: list[Call]) -> Call:
-        columns = iter(zip(*(call.operands for call in family), strict=True))
-        results = tuple(self._members[value].sequence for value in family[0].results)
-        return family[0].mapped(lambda _: self._operand(next(columns)), results=results, steps=len(family))  # type: ignore[arg-type]
+    def _rolled(self, family: Family) -> Node:
+        first, columns = family[0], iter(zip(*(node.inputs for node in family), strict=True))
+        results = tuple(self._members[value].sequence for value in first.results)
+        # Dropout draws its own numbers, for all steps at once.
+        is_repeatable = first.is_random and not is_call(first, Kind.DROPOUT)
+        draws = [each for node in family for each in node.draws or ()] if is_repeatable else first.draws and []
+        return first.mapped(lambda _: self._operand(next(columns)), results=results, steps=len(family), draws=draws)
 
-    def _operand(self, values: tuple[Value, ...]) -> Value | Before:
+    def _operand(self, values: tuple[Value, ...]) -> Operand:
         if len(set(values)) == 1:
             return self._single(values[0])
         if (sequence := self._whole(values[1:], len(values))) is not None:
-            return Before(sequence, self._single(values[0]))
-        return self._sequence(values)
+            return Carried(sequence, self._single(values[0]))
+        return self._switched(values) or self._sequence(values)
 
     def _whole(self, values: tuple[Value, ...], steps: int) -> Value | None:
-        """The sequence of that many `steps` which starts with `values`."""
+        """Return the sequence of that many `steps` which starts with `values`."""
         first = self._members.get(values[0]) if values else None
-        if first and all(
-            self._members.get(value) == (first.sequence, step, steps) for step, value in enumerate(values)
-        ):
+        if first and all(self._members.get(value) == (first.sequence, at, steps) for at, value in enumerate(values)):
             return first.sequence
         return None
 
-    def _loose(self, call: Call) -> Call:
-        if call.func is reduced:
-            return replace(call, func=over_time, args=(self._sequence(tuple(call.args[0])), call.args[1]))
-        if call.func is stacked and any(value in self._members for value in call.args[0]):
-            return replace(call, func=laid_out, args=(self._sequence(tuple(call.args[0])), call.args[1]))
-        return call.mapped(self._single)
+    def _switched(self, values: tuple[Value, ...]) -> Value | None:
+        """Roll an operand that is a result of the step before at some steps, as in a forecast, and given at others."""
+        members, steps = [self._members.get(value) for value in values], len(values)
+        sequence = next(
+            (each.sequence for at, each in enumerate(members) if each and each[1:] == (at - 1, steps)), None
+        )
+        if sequence is None or any(value.form != sequence.form for value in values) or not sequence.shape:
+            return None
+        times = [at for at, member in enumerate(members) if member != (sequence, at - 1, steps)]
+        given, spread = self._sequence(tuple(values[at] for at in times)), Value.like(sequence)
+        is_given = Value(
+            (sequence.shape[0], *[1] * (len(sequence.shape) - 1)), torch.bool, sequence.device, False, True
+        )
+        zeros, result = Value(*sequence.form), Value.like(sequence)
+        self._nodes += [
+            Call((spread, is_given), _spread, (given, times, steps)),
+            Call((zeros,), blank, sequence.form),
+            Call((result,), torch.where, (is_given, spread, Carried(sequence, zeros)), steps=steps),
+        ]
+        return result
+
+    def _loose(self, node: Node) -> Node:
+        if is_call(node, STACK) and node.records_gradient and isinstance(node, Call):
+            rows, axis, result = node.arguments["tensors"], node.arguments["dim"], node.results[0]
+            if any(row in self._members for row in rows) and all(row.dtype == result.dtype for row in rows):
+                return Stack(node.results, self._sequence(tuple(rows)), axis % len(result.shape), place=node.place)
+        return node.mapped(self._single) if any(value in self._members for value in node.inputs) else node
 
     def _single(self, value: Value) -> Value:
-        """One step, for use outside the loop."""
+        """Return one step, for use outside the loop."""
         if value not in self._members:
             return value
         sequence, step, steps = self._members[value]
         if step == steps - 1:
-            return self._make(over_time, (sequence, "last"), lambda: (Value.like(value),))[0]
-        each = Value.like(sequence, is_sequence=False)
-        return self._make(torch.unbind, (sequence,), lambda: tuple(Value.like(each) for _ in range(steps)))[step]
+            return self._once(value, lambda: Reduce((Value.like(value),), sequence, "last"))[0]
+        rows = (Value.like(sequence, is_sequence=False) for _ in range(steps))
+        return self._once(sequence, lambda: Call(tuple(rows), torch.unbind, (sequence,)))[step]
 
     def _sequence(self, values: tuple[Value, ...]) -> Value:
-        if (sequence := self._whole(values, len(values))) is not None:
-            return sequence
-        func: Any
-        args: tuple[Any, ...]
+        return self._whole(values, len(values)) or self._once(values, lambda: self._gathered(values))[0]
+
+    def _gathered(self, values: tuple[Value, ...]) -> Node:
+        results = (Value.like(values[-1], is_sequence=True),)
         if (rest := self._whole(values[1:], len(values) - 1)) is not None:
-            func, args = _prepended, (self._single(values[0]), rest)
-        elif (found := self._cut(values)) is not None:
-            func, args = cut, found
-        else:
-            func, args = torch.stack, (tuple(map(self._single, values)),)
-        return self._make(func, args, lambda: (Value.like(values[-1], is_sequence=True),))[0]
+            return Call(results, _prepended, (self._single(values[0]), rest))
+        return self._sliced(results, values) or Call(results, torch.stack, (tuple(map(self._single, values)),))
 
-    def _cut(self, values: tuple[Value, ...]) -> tuple[Any, ...] | None:
-        """The arguments of `cut`, if `values` were taken in turn from one tensor."""
+    def _sliced(self, results: tuple[Value], values: tuple[Value, ...]) -> Slice | None:
+        """Return a slice, if `values` were taken in turn from one tensor."""
         calls: list[Any] = [self._producers.get(value) for value in values]
-        if None in calls or not all(call.args and call.args[0] is calls[0].args[0] for call in calls):
+        if not all(is_call(call, UNBIND, GET_ITEM) and call.inputs == calls[0].inputs[:1] for call in calls):
             return None
-        call, source = calls[0], calls[0].args[0]
-        if call.name == "unbind" and len(set(calls)) == 1 and call not in self._in_family:
-            start, axis = call.results.index(values[0]), (*call.args[1:], call.kwargs.get("dim", 0))[0]
-            if call.results[start : start + len(values)] == values and call.records_gradient:
-                return self._single(source), axis % len(source.shape), start, len(values), ()
-        if all(each.name == "__getitem__" and len(each.operands) == 1 and each.records_gradient for each in calls):
-            found = moving_axis([each.args[1] for each in calls], len(source.shape))
-            if found is not None:
-                return self._single(source), *found[:2], len(values), found[2]
-        return None
+        first, source = calls[0], calls[0].inputs[0]
+        if not all(call.op is first.op and call.records_gradient for call in calls):
+            return None
+        if first.op is UNBIND:
+            start, axis = first.results.index(values[0]), first.arguments["dim"] % len(source.shape)
+            is_run = first not in self._in_family and first.results[start : start + len(values)] == values
+            return Slice(results, self._single(source), axis, start, len(values)) if is_run else None
+        found = moving_axis([call.arguments["index"] for call in calls], len(source.shape))
+        return found and Slice(results, self._single(source), found[0], found[1], len(values), found[2])
 
-    def _make(self, func: Any, args: tuple[Any, ...], results: Any) -> tuple[Value, ...]:
-        key = func, *(repr(arg) if func is cut and isinstance(arg, tuple) else arg for arg in args)
+    def _once(self, key: Any, make: Callable[[], Node]) -> tuple[Value, ...]:
         if key not in self._made:
-            self._made[key] = results()
-            self._calls.append(Call(func, args, self._made[key]))
+            self._nodes.append(node := make())
+            self._made[key] = node.results
         return self._made[key]
 
 
@@ -193,15 +220,23 @@ def _prepended(first: Tensor, rest: Tensor) -> Tensor:
     return torch.cat([first[None], rest])
 
 
-def _irregularity(calls: list[Call], skipped: int) -> str:
-    for group in ordered_groups(calls):
-        if feeds_back(group) and (group[0].steps is None or len({call.steps for call in group}) > 1):
-            lines = [call.place.line for call in group if call.steps is None and call.place.line]
-            where = f" ({lines[0]})" if lines else ""
-            return f"what feeds back from one step to the next is not computed in the same way at every step{where}"
-    loose = Counter(call.func for call in calls if call.steps is None and isinstance(call.func, NeuronStep))
-    for step, count in loose.items():
-        if count > 1 + skipped:
-            line = next(call.place.line for call in calls if call.func is step)
-            return f"a neuron's calls are not the steps of one sequence ({line})"
-    return ""
+def _spread(given: Tensor, times: list[int], steps: int) -> tuple[Tensor, Tensor]:
+    """Return [T, B, ...] with the `given` steps at `times` and zeros elsewhere, and [T, B, 1...] that marks them."""
+    rows = torch.tensor(times).to(given.device, non_blocking=True)
+    is_given = given.new_zeros(steps, dtype=torch.bool).index_fill(0, rows, True).view(-1, *[1] * (given.ndim - 1))
+    spread = given.new_zeros(steps, *given.shape[1:]).index_copy(0, rows, given)
+    return spread, is_given.expand(-1, given.shape[1], *[-1] * (given.ndim - 2))
+
+
+def _irregularity(nodes: list[Node], skipped: int) -> Refusal | None:
+    remedy = "Let only the first step differ from the others."
+    for group in ordered_groups(nodes):
+        if feeds_back(group) and (group[0].steps is None or len({node.steps for node in group}) > 1):
+            line = next((node.place.line for node in group if node.steps is None and node.place.line), "")
+            return Refusal(
+                "what feeds back to the next step is not computed in the same way at every step", remedy, line
+            )
+    loose = [node for node in nodes if node.steps is None and isinstance(node, NeuronStep)]
+    counts = Counter(node.dynamics for node in loose)
+    lines = [node.place.line for node in loose if counts[node.dynamics] > 1 + skipped]
+    return Refusal("a neuron's calls are not the steps of one sequence", remedy, lines[0]) if lines else None

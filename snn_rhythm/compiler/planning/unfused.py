@@ -1,50 +1,52 @@
-"""Runs calls of a loop in PyTorch: all steps at once where none depends on another, else one step at a time."""
+"""Runs nodes of a loop in PyTorch: all steps at once where none depends on another, and else one step at a time."""
 
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from snn_rhythm.compiler.capture.inference import stand_in
-from snn_rhythm.compiler.ir.graph import Before, Call, Env, Value
-from snn_rhythm.compiler.ir.primitives import NeuronStep
-from snn_rhythm.compiler.lowering.fragments import is_varying
+from snn_rhythm.compiler.ir.nodes import Call, NeuronStep, Node, is_call
+from snn_rhythm.compiler.ir.ops import Kind
+from snn_rhythm.compiler.ir.values import Carried, Env, Operand, Value, blank, is_varying
 
 
-def steps_of(call: Call, env: Env) -> int:
-    return env[call.steps] if isinstance(call.steps, Value) else call.steps  # type: ignore[return-value]
+def steps_of(node: Node, env: Env) -> int:
+    """Return the length of a node's loop in this run."""
+    return env[node.steps] if isinstance(node.steps, Value) else node.steps  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
 class Stepwise:
-    """The plain loop over some calls."""
+    """The plain loop over some nodes."""
 
-    calls: list[Call]
+    nodes: list[Node]
     sequences: Collection[Value]
     """The results that are wanted whole. Of the others, only the last step is kept."""
 
-    def run(self, env: Env) -> None:
-        own = {value for call in self.calls for value in call.results}
-        read = {value for call in self.calls for value in call.inputs if value.is_sequence}
+    def run(self, env: Env, steps: int | None = None, start: int | None = None) -> None:
+        """Add the results to `env`. `steps` and `start` replace the loop's own length and first step."""
+        own = {value for node in self.nodes for value in node.results}
+        read = {value for node in self.nodes for value in node.inputs if value.is_sequence}
         rows = {value: env[value].unbind(0) for value in read - own}
         records: dict[Value, list[Tensor]] = {value: [] for value in own if value in self.sequences}
         now: Env = {}
 
-        def lookup(operand: Value | Before) -> Any:
-            if isinstance(operand, Before):
+        def lookup(operand: Operand) -> Any:
+            if isinstance(operand, Carried):
                 return before[operand.sequence] if t else env[operand.initial]
             return now[operand] if operand.is_sequence else env[operand]
 
-        for t in range(steps_of(self.calls[0], env)):
-            before, now = now, {value: steps[t] for value, steps in rows.items()}
-            for call in self.calls:
-                if isinstance(call.func, NeuronStep):
-                    call = replace(call, args=(*call.args[:2], call.args[2] + t, *call.args[3:]))
-                now.update(zip(call.results, call.apply(lookup), strict=True))
+        for t in range(steps or steps_of(self.nodes[0], env)):
+            before, now = now, {value: each[t] for value, each in rows.items()}
+            for node in self.nodes:
+                if isinstance(node, NeuronStep):
+                    results = node.at((node.first_step(lookup) if start is None else start) + t, lookup)
+                else:
+                    results = node.apply(lookup)
+                now.update(zip(node.results, results, strict=True))
             for value, record in records.items():
                 record.append(now[value])
         env |= {value: torch.stack(records[value]) if value in records else now[value][None] for value in own}
@@ -52,49 +54,57 @@ class Stepwise:
 
 @dataclass(frozen=True)
 class Folded:
-    """One call for all steps."""
+    """One call for all the steps of a loop."""
 
-    call: Call
+    node: Node
 
     def run(self, env: Env) -> None:
-        call = self.call
-        sequences = {operand: _whole(operand, env) for operand in call.operands if is_varying(operand)}
-        if len(sequences) == 1 and is_varying(call.args[0] if call.args else None) and _takes_any_rank(call):
-            results = call.apply(lambda operand: sequences[operand] if operand in sequences else env[operand])
+        """Add the results to `env`."""
+        node = self.node
+        sequences = {operand: _whole(operand, env) for operand in node.operands if is_varying(operand)}
+        if _takes_any_rank(node):
+            results = node.apply(lambda operand: sequences[operand] if operand in sequences else env[operand])
         else:
 
             def one_step(*steps: Tensor) -> tuple[Tensor, ...]:
                 now = dict(zip(sequences, steps, strict=True))
-                return tuple(call.apply(lambda operand: now[operand] if operand in now else env[operand]))
+                return tuple(node.apply(lambda operand: now[operand] if operand in now else env[operand]))
 
             results = torch.vmap(one_step)(*sequences.values())
-        env.update(zip(call.results, results, strict=True))
+        env.update(zip(node.results, results, strict=True))
 
 
-def _whole(operand: Any, env: Env) -> Tensor:
+def _whole(operand: Operand, env: Env) -> Tensor:
     if isinstance(operand, Value):
         return env[operand]
     return torch.cat([env[operand.initial][None], env[operand.sequence][:-1]])
 
 
-def _takes_any_rank(call: Call) -> bool:
-    return call.func is F.linear or call.name in ("dropout", "embedding", "relu", "float")
+def _takes_any_rank(node: Node) -> bool:
+    if is_call(node, Kind.POINTWISE):
+        return len(node.operands) == 1
+    varying = [*filter(is_varying, node.operands)]
+    is_along_last_axis = isinstance(node, Call) and is_call(node, Kind.LINEAR, Kind.DROPOUT, Kind.EMBEDDING)
+    return is_along_last_axis and varying == [node.arguments["input"]]  # type: ignore[attr-defined]
 
 
-def can_fold(call: Call) -> bool:
-    """Found by trying. Random numbers are otherwise drawn in the plain loop's order, step by step."""
-    if isinstance(call.func, NeuronStep) or not any(map(is_varying, call.operands)):
+def can_fold(node: Node) -> bool:
+    """Return whether one call can serve all steps. Random numbers are otherwise drawn in the plain loop's order."""
+    if not isinstance(node, Call) or not any(map(is_varying, node.operands)):
         return False
-    if _takes_any_rank(call) and [*map(is_varying, call.operands)].count(True) == 1 and is_varying(call.args[0]):
+    if _takes_any_rank(node):
         return True
-    if call.is_random:
+    if node.is_random:
         return False
-    values = [value for value in call.inputs if value.dtype is not None]
-    env = {value: stand_in(value, roomy=False) for value in values}
-    env |= {value: env[value].expand(2, *value.shape) for value in values if value.is_sequence}
+    # Only trying shows whether `vmap` has a rule for a function.
+    env = {
+        value: blank((2,) * value.is_sequence + value.shape, value.dtype, value.device)
+        for value in node.inputs
+        if value.dtype
+    }
     try:
         with warnings.catch_warnings(action="error"):  # vmap warns where it would loop.
-            Folded(call).run(env)
+            Folded(node).run(env)
     except (RuntimeError, ValueError, TypeError, Warning):
         return False
     return True

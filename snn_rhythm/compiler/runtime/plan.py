@@ -1,104 +1,71 @@
-"""A plan is an immutable value: its guards, and the stages to run while they hold. `Plans` keeps a model's."""
+"""A plan is what to run for a call, and the guards under which that is right."""
 
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
+from typing import Any, Protocol
 
 from snn_rhythm.compiler.capture.guards import Guards
-from snn_rhythm.compiler.capture.recorder import Sources
+from snn_rhythm.compiler.capture.refusal import Refusal
+from snn_rhythm.compiler.capture.sources import Sources
 from snn_rhythm.compiler.capture.watch import Watch
-from snn_rhythm.compiler.ir.graph import Env, Value
-from snn_rhythm.compiler.lowering.trace import plain_autograd
-from snn_rhythm.compiler.planning.planner import Stage, Verdict
+from snn_rhythm.compiler.ir.graph import Graph
+from snn_rhythm.compiler.ir.values import Env, Value
+from snn_rhythm.compiler.planning.planner import Verdict
 from snn_rhythm.support import private
 
-_SHAPES_KEPT, _PLANS_PER_SHAPE = 64, 4
-_PATIENCE, _RETRY_EVERY = 8, 64
-_WORTH_PLANNING_ANEW = 200
-"""Steps. Planning takes about as long as half as many steps of a plain loop."""
 
-_lock = threading.RLock()
+class Runnable(Protocol):
+    """One part of a plan."""
 
-
-@contextmanager
-def capturing() -> Iterator[None]:
-    """One thread at a time, since a capture replaces methods and resets generators for a moment."""
-    with _lock, plain_autograd():
-        yield
+    def run(self, env: Env) -> None:
+        """Add its results to the values so far."""
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Plan:
-    guards: Guards
-    sources: list[Value]
-    places: list[int]
-    """Where each source is among the leaves that the guards return."""
-    stages: list[Stage] = field(default_factory=list)
-    result: Value | None = None
-    verdicts: list[Verdict] = field(default_factory=list)
-    refusal: str = ""
-    """Why the plain loop is to run instead, if it is."""
-    steps: int = 0
-    extra: Any = None
-    """For whoever made it."""
+    """It does not change once it has been made."""
 
-    @classmethod
-    def guarded_by(cls, watch: Watch, sources: Sources, **parts: Any) -> "Plan":
+    guards: Guards = field(init=False)
+    sources: list[Value] = field(init=False)
+    graph: Graph | None = None
+    tasks: list[Runnable] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+    refusal: Refusal | None = None
+    """Why the plain call is to run instead, if it is."""
+    unfused: Refusal | None = None
+    """Why PyTorch runs the loop of some neuron, if it does."""
+    faults: list[Refusal] = field(default_factory=list)
+    """The compiler's own failures, for which PyTorch runs some part."""
+    line: str = ""
+    """Where the user made the recorded call."""
+
+    def take(self, graph: Graph, tasks: Sequence[Runnable], verdicts: list[Verdict]) -> None:
+        """Take what the planner has made of a graph."""
+        self.graph, self.tasks, self.outputs, self.verdicts = graph, [*tasks], [*graph.outputs], verdicts
+        self.faults += {verdict.fault.detached(): None for verdict in verdicts if verdict.fault}
+
+    def guard(self, watch: Watch, sources: Sources) -> None:
+        """Finish the plan with all that its recording and its planning have read."""
         with private.ignoring_subclasses():
-            guards, places = watch.guards([*sources.objects.values()], [*sources.read.values()])
-        return cls(guards, [*sources.objects], places, **parts)
+            objects, read = [*sources.objects.values()], [*sources.read.values()]
+            self.guards = Guards(watch.reach.assumptions(objects, sources.traits(), read))
+        self.sources = [*sources.objects]
+
+    def guard_loosely(self, watch: Watch, sources: Sources, arguments: Any) -> None:
+        """Finish a plan that runs plainly. That is always right, so its guards only say when to try again."""
+        try:
+            self.guard(watch, sources)
+        except Exception:
+            self.guard(Watch(arguments), Sources())
 
     def bind(self, arguments: Any) -> Env | None:
-        """The sources for a call with these arguments, if the plan holds for it."""
-        leaves = self.guards.leaves(arguments)
-        return None if leaves is None else dict(zip(self.sources, map(leaves.__getitem__, self.places)))  # noqa: B905
+        """Return the sources for a call with these arguments, if the plan holds for it."""
+        objects = self.guards.sources(arguments)
+        return None if objects is None else dict(zip(self.sources, objects))  # noqa: B905
 
-    def run(self, env: Env) -> Any:
-        for stage in self.stages:
-            stage.run(env)
-        return env[self.result]  # type: ignore[index]
-
-
-class Plans:
-    """The recent plans of one model. Copies and files of the model start without any."""
-
-    def __init__(self) -> None:
-        self._by_shape: dict[Any, list[Plan]] = {}
-        self._misses: Counter[Any] = Counter()
-
-    def find(self, shapes: Any, arguments: Any, make: Callable[[], Plan], steps: int = 0) -> tuple[Plan, Env] | None:
-        """A plan that holds, and its sources. None if the model changes so often that planning does not pay."""
-        key = (
-            shapes,
-            torch.is_grad_enabled(),
-            private.autocast_state(),
-            private.default_device(),
-            torch.get_default_dtype(),
-        )
-        plans = self._by_shape.get(key, ())
-        for plan in plans:
-            if (env := plan.bind(arguments)) is not None:
-                if self._misses:
-                    self._misses.pop(key, None)
-                return plan, env
-        self._misses[key] += 1
-        is_costly = plans and (plans[0].refusal or max(steps, plans[0].steps) < _WORTH_PLANNING_ANEW)
-        if is_costly and self._misses[key] > _PATIENCE and self._misses[key] % _RETRY_EVERY:
-            return None
-        with capturing():
-            plan = make()
-            others = [item for item in self._by_shape.items() if item[0] != key]
-            self._by_shape = dict([*others[1 - _SHAPES_KEPT :], (key, [plan, *plans[: _PLANS_PER_SHAPE - 1]])])
-            env = plan.bind(arguments)
-        return None if env is None else (plan, env)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Plans, ()
-
-
-CHANGES_TOO_OFTEN = "something that it reads changes with every call, so planning would cost more than it saves"
+    def compute(self, env: Env) -> list[Any]:
+        """Return the graph's outputs, from its sources in `env`."""
+        for task in self.tasks:
+            task.run(env)
+        return [*map(env.__getitem__, self.outputs)]

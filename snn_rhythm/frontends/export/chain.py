@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from snn_rhythm.frontends.export.running import before_any, with_another
 from snn_rhythm.gating.registry import adapter_for, named_neurons
 from snn_rhythm.gating.traceless import leaving_no_trace
-from snn_rhythm.sequence import reference
+from snn_rhythm.sequence import reduction, reference
 from snn_rhythm.sequence.layers import Pool
 from snn_rhythm.support import private
 
@@ -19,7 +19,9 @@ class ChainStep:
     def __init__(self, net: Any, x: Tensor) -> None:
         self.net, self.stages = net, net.stages_in_time()
         self.after_pool = [stage.layer for stage in net.stages()][len(self.stages) :]
-        self.pooling = self.stages.pop().layer.kind if isinstance(self.stages[-1].layer, Pool) else "last"
+        self.pooling: reduction.Pooling = (
+            self.stages.pop().layer.kind if isinstance(self.stages[-1].layer, Pool) else "last"
+        )
         state, self._layout = private.tree_flatten(self._fresh(x))
         self.variables = len(state)
 
@@ -39,7 +41,9 @@ class ChainStep:
                         states[name] = adapter_for(neuron).initial_state(neuron, next(iter(last[name].values())))
         if self.pooling == "last":
             return states, ()
-        return states, private.tree_map(lambda each: before_any(self.pooling, each[0]), y)
+        return states, private.tree_map(
+            lambda each: torch.full_like(each[0], reduction.start(self.pooling, each.dtype)), y
+        )
 
     def __call__(self, x: Tensor, t: Tensor, state: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
         (old, gathered), y = private.tree_unflatten(list(state), self._layout), x[None]
@@ -49,9 +53,8 @@ class ChainStep:
             states |= last
         y = private.tree_map(lambda each: each[0], y)
         if self.pooling != "last":
-            y = gathered = private.tree_map(lambda *pair: with_another(self.pooling, *pair), gathered, y)
-        if self.pooling == "mean":
-            y = private.tree_map(lambda total: total / (t + 1), y)
+            y = gathered = private.tree_map(lambda *pair: reduction.update(self.pooling, *pair), gathered, y)
+            y = private.tree_map(lambda so_far: reduction.finish(self.pooling, so_far, t + 1), y)
         for layer in self.after_pool:
             y = layer(y)
         return y, [*(states[layer][name] for layer in old for name in old[layer]), *private.tree_leaves(gathered)]

@@ -15,8 +15,8 @@ from snn_rhythm.compiler.backends.cpu.listing import Listing, Taped
 from snn_rhythm.compiler.backends.cpu.passes import BackwardPass, forward_listing
 from snn_rhythm.compiler.backends.cpu.simd.vectors import BLOCK, REGISTER, WIDEST
 from snn_rhythm.compiler.ir.circuit import Circuit, Convolution, Noise, Product, outputs_of, size_of
-from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.schedule import Window
+from snn_rhythm.compiler.ir.values import Value
 
 HAS_DELAYS = HAS_FILTERS = True
 NEEDS_EXACT_WINDOWS = False

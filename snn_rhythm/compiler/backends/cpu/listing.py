@@ -34,8 +34,8 @@ from snn_rhythm.compiler.ir.circuit import (
     taps_of,
     tensors_of,
 )
-from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.masks import Everyone, Mask, Stretch
+from snn_rhythm.compiler.ir.values import Value
 
 FAR_MORE = 1.5
 """One side of a product has far more neurons on than the other if its share of them is this many times as large."""

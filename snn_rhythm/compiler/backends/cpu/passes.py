@@ -24,7 +24,7 @@ from snn_rhythm.compiler.ir.circuit import (
     taps_of,
     tensors_of,
 )
-from snn_rhythm.compiler.ir.graph import Value
+from snn_rhythm.compiler.ir.values import Value
 
 
 def forward_listing(circuit: Circuit, lanes: int) -> Listing:

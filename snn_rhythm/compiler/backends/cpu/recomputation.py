@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from snn_rhythm.compiler.ir.circuit import Cell, Circuit, Convolution, Delay, Input, Noise, Product, Tap
-from snn_rhythm.compiler.ir.graph import Value
 from snn_rhythm.compiler.ir.program import Program
+from snn_rhythm.compiler.ir.values import Value
 
 
 def with_known_noise(circuit: Circuit) -> dict[Cell, Program]:

@@ -9,7 +9,7 @@ from snn_rhythm.compiler.backends.cpu.recomputation import repeatable_cells, sav
 from snn_rhythm.compiler.backends.cpu.records import NOTHING
 from snn_rhythm.compiler.backends.cpu.simd.vectors import REGISTER
 from snn_rhythm.compiler.ir.circuit import Cell, Convolution, Input, Noise, Product, Tap, outputs_of, size_of
-from snn_rhythm.compiler.ir.graph import Value
+from snn_rhythm.compiler.ir.values import Value
 
 _FEW_SENDERS = 0.3 * REGISTER
 """With no more senders on at a typical step, outer products would mostly multiply padding."""

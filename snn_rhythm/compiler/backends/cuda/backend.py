@@ -29,9 +29,9 @@ from snn_rhythm.compiler.ir.circuit import (
     outputs_of,
     size_of,
 )
-from snn_rhythm.compiler.ir.graph import Env, Value
 from snn_rhythm.compiler.ir.program import IDENTITY
 from snn_rhythm.compiler.ir.schedule import Window
+from snn_rhythm.compiler.ir.values import Env, Value
 
 HAS_DELAYS = HAS_FILTERS = False
 NEEDS_EXACT_WINDOWS = True

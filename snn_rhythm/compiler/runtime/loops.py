@@ -1,0 +1,250 @@
+"""One call of a module or function that holds its own loop over time: how it is planned, verified and run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snn_rhythm.compiler.capture.ending import Ending
+from snn_rhythm.compiler.capture.loop import Arguments, LoopCapture, Trace
+from snn_rhythm.compiler.capture.refusal import Fault, Refusal, users_line
+from snn_rhythm.compiler.ir import draws
+from snn_rhythm.compiler.ir.graph import Graph, feeds_back, needed_for, ordered_groups, producers_of
+from snn_rhythm.compiler.ir.nodes import Call, Check, CheckFailed, Node, is_call
+from snn_rhythm.compiler.ir.ops import UNBIND, Kind
+from snn_rhythm.compiler.ir.values import Env, Value
+from snn_rhythm.compiler.lowering.trace import Tracer, plain_autograd
+from snn_rhythm.compiler.passes import loops_of
+from snn_rhythm.compiler.passes.lengths import Lengths, Outline, for_any_length
+from snn_rhythm.compiler.passes.roll import NoLoop
+from snn_rhythm.compiler.planning.comparison import disagreement
+from snn_rhythm.compiler.planning.exposure import ExposedSteps, exposed_steps
+from snn_rhythm.compiler.planning.planner import plan_tasks
+from snn_rhythm.compiler.runtime.driver import PENDING, recording
+from snn_rhythm.compiler.runtime.explain import unfused_neuron
+from snn_rhythm.compiler.runtime.plan import Plan
+from snn_rhythm.support import private
+
+_PLANNING_STEPS, _RECORDING_FACTOR = 300, 2
+"""A recording adds about as much time as so many plain steps, and so many plain calls."""
+
+
+ANY_LENGTH = "any length"
+
+
+@dataclass(kw_only=True)
+class LoopPlan(Plan):
+    """A plan for one length or, once two have been recorded and found alike, for many."""
+
+    leading: list[Node] = field(default_factory=list)
+    """The edits in place that come before all else."""
+    at_risk: list[Value] = field(default_factory=list)
+    """The sources that those edit, if a check may yet show that the plan does not hold."""
+    overwritten: list[Value] = field(default_factory=list)
+    """The sources that the ending edits. The graph reads copies, which a kernel may keep for its backward pass."""
+    has_checks: bool = False
+    ending: Ending = field(default_factory=Ending)
+    steps: int = 0
+    outline: Outline | None = None
+    lengths: Lengths | None = None
+
+    def bind(self, arguments: Any) -> Env | None:
+        if self.lengths is None:
+            return super().bind(arguments)
+        length = self.lengths.of(_shapes(arguments))
+        env = None if length is None else super().bind(arguments)
+        return env and env | {self.lengths.value: length}
+
+    def recorded(self, env: Env) -> Env:
+        """Return the sources of the recorded call, with its length if that is one of them."""
+        return env | ({self.lengths.value: self.lengths.recorded} if self.lengths else {})
+
+    def unchecked(self, env: Env) -> list[Any]:
+        """Return the outputs of the recorded call, whose checks are known to hold."""
+        tasks = [task for task in self.tasks if not isinstance(task, Check | ExposedSteps)]
+        return Plan(tasks=tasks, outputs=self.outputs).compute(env)
+
+
+class LoopRequest:
+    """A call of `function`, which is `model` or its `forward`."""
+
+    def __init__(self, model: Any, function: Callable[..., Any], arguments: Arguments) -> None:
+        self._model, self._function, self.arguments = model, function, arguments
+        with private.ignoring_subclasses():
+            self.keys = _shapes(arguments), ANY_LENGTH
+
+    def key_of(self, plan: LoopPlan) -> Any:
+        return self.keys[plan.lengths is not None]
+
+    def run_plainly(self, reason: Refusal | None = None) -> Any:
+        return self._function(*self.arguments[0], **self.arguments[1])
+
+    def is_free(self, has_plans: bool) -> bool:
+        return False
+
+    def worth(self, plan: LoopPlan) -> float:
+        steps = max(plan.steps, 1)
+        return steps / (_PLANNING_STEPS + _RECORDING_FACTOR * steps)
+
+    def run(self, plan: LoopPlan, env: Env) -> Any:
+        before = [env[value].detach().clone() for value in plan.at_risk]
+        for node in plan.leading:
+            node.run(env)
+        with private.ignoring_subclasses():
+            originals = {value: env[value] for value in plan.overwritten}
+            env |= {value: tensor.clone() for value, tensor in originals.items()}
+            try:
+                outputs = plan.compute(env)
+            except Exception as error:
+                if not plan.has_checks:
+                    raise
+                env |= originals
+                for value, values in zip(plan.at_risk, before, strict=True):
+                    env[value].data.copy_(values)
+                # A check may be what keeps the user's code from an operation that fails.
+                raise error if isinstance(error, CheckFailed) else CheckFailed(str(error)) from error
+            env |= originals
+            return plan.ending.run(env, outputs)
+
+    def record(self, others: list[LoopPlan]) -> tuple[LoopPlan | None, Any]:
+        if private.has_saved_tensor_hooks():  # Checkpointing would expect its second call to save the same tensors.
+            return self.rehearse(others), PENDING
+        capture = LoopCapture(self._model, self.arguments)
+        with recording(waits=False) as is_ours:
+            if not is_ours:  # The other thread's call may be waiting for this one.
+                return None, self.run_plainly()
+            result, trace = capture.call(self._function)
+            plan, env, outputs = _Builder(capture, self.arguments, others).plan(trace)
+            if plan.refusal is not None:
+                capture.recorder.activations.restore()
+                return plan, result
+        with private.ignoring_subclasses():
+            return plan, plan.ending.run(env | capture.sources.objects, outputs, is_recorded_call=True)
+
+    def rehearse(self, others: Sequence[LoopPlan] = ()) -> LoopPlan:
+        """Return a plan from a call that leaves nothing behind."""
+        capture = LoopCapture(self._model, self.arguments)
+        with recording(), capture.taking_back(), plain_autograd(keeps_inference=True):
+            return _Builder(capture, self.arguments, others).plan(capture.rehearse(self._function)[1])[0]
+
+
+def _tensors(arguments: Arguments) -> list[Tensor]:
+    return [each for each in (*arguments[0], *arguments[1].values()) if isinstance(each, Tensor)]
+
+
+def _shapes(arguments: Arguments) -> tuple[torch.Size, ...]:
+    return tuple([tensor.shape for tensor in _tensors(arguments)])
+
+
+class _Builder:
+    """Makes the plan of one recording. `others` are the model's earlier plans."""
+
+    def __init__(self, capture: LoopCapture, arguments: Arguments, others: Sequence[LoopPlan]) -> None:
+        self._capture, self._recorder, self._arguments, self._others = capture, capture.recorder, arguments, others
+        self._plan = LoopPlan(line=users_line())
+
+    def plan(self, trace: Trace | Refusal) -> tuple[LoopPlan, Env, list[Any]]:
+        """Return the plan and, unless it runs plainly, its values and its outputs for the recorded call."""
+        capture, plan = self._capture, self._plan
+        try:
+            if isinstance(trace, Refusal):
+                raise trace
+            with private.ignoring_subclasses():
+                with plain_autograd():
+                    self._fill(trace)
+                    self._verify(trace)
+                env = plan.recorded(self._recorder.edits.starting_point())
+                outputs = self._first_outputs(trace, env)
+            plan.guard(capture.watch, capture.sources)
+            return plan, env, outputs
+        except Exception as error:
+            refused = LoopPlan(
+                refusal=Refusal.of(error).detached(), faults=plan.faults, line=plan.line, steps=plan.steps
+            )
+        capture.sources.timed.clear()
+        refused.guard_loosely(capture.watch, capture.sources, self._arguments)
+        return refused, {}, []
+
+    def _fill(self, trace: Trace) -> None:
+        plan, sources = self._plan, self._capture.sources
+        graph, plan.ending, plan.leading = loops_of(trace, sources.objects), trace.ending, self._recorder.edits.leading
+        plan.steps = max((node.steps for node in graph.nodes if isinstance(node.steps, int)), default=0)
+        plan.has_checks = _has_checks(graph)
+        plan.overwritten = [*self._recorder.edits.after_reading()]
+        plan.outline = Outline(_shapes(self._arguments), graph, trace.ending, trace.decisions, trace.has_cuts)
+        outlines = [other.outline for other in self._others if other.outline is not None and not sources.has_layout]
+        outlines.sort(key=plan.outline.distance_to, reverse=True)  # The plan may hold only between the two.
+        if general := next(filter(None, (for_any_length(plan.outline, other) for other in outlines)), None):
+            graph, plan.ending, plan.lengths = general
+            timed = zip(_tensors(self._arguments), plan.lengths.shapes, strict=True)
+            sources.timed = {id(tensor) for tensor, shape in timed if None in shape}
+        plan.has_checks |= general is not None
+        plan.at_risk = [*self._recorder.edits.before_call] * plan.has_checks
+        plan.take(graph, *plan_tasks(graph, Tracer(self._capture.watch, sources), is_brief=False))
+        plan.unfused = unfused_neuron(plan.verdicts)
+        if not any(verdict.is_fused for verdict in plan.verdicts):  # Replaying the loop would only add to its cost.
+            raise plan.unfused or _why_nothing_fused(plan)
+
+    def _verify(self, trace: Trace) -> None:
+        """Raise a `Fault` unless the plan gives what the user's own call gave."""
+        activations, env = self._recorder.activations, self._plan.recorded(self._recorder.edits.starting_point())
+        sources = self._capture.sources.objects.values()
+        leaves = [
+            each for each in sources if isinstance(each, Tensor) and each.requires_grad and torch.is_grad_enabled()
+        ]
+        expected = trace.expected
+        if any(node.is_random and node.op.kind is Kind.DROPOUT for node in activations.tape if isinstance(node, Call)):
+            # Kernels draw other numbers, so both sides do without dropout. The call is run again as it was recorded.
+            with draws.repeating(without_dropout=True), activations.as_recorded():
+                expected = Plan(
+                    tasks=[node for node in activations.tape if node.results], outputs=trace.graph.outputs
+                ).compute(dict(env))
+
+        def run(env: Env) -> list[Any]:
+            with draws.repeating(without_dropout=True):
+                return self._plan.unchecked(env)
+
+        if problem := disagreement(run, env, expected, leaves, activations.are_complete):
+            raise Fault(f"its plan was dropped, since {problem} from those of your own call")
+
+    def _first_outputs(self, trace: Trace, env: Env) -> list[Any]:
+        """Return the recorded call's outputs, and have the plan copy any that shares memory where theirs did not."""
+        plan, graph = self._plan, self._plan.graph
+        assert graph is not None
+        with draws.repeating(without_dropout=False):
+            outputs = plan.unchecked(env)
+        producers = producers_of(graph.nodes)
+        sources = [each for each in self._capture.sources.objects.values() if isinstance(each, Tensor)]
+        owners: dict[Any, Any] = {memory: memory for memory in map(private.memory_of, sources)}
+        for at, (value, ours, theirs) in enumerate(zip(graph.outputs, outputs, trace.expected, strict=True)):
+            if isinstance(ours, Tensor):
+                # The steps of one sequence share its memory, but do not overlap.
+                owner = producers[value] if is_call(producers.get(value), UNBIND) else private.memory_of(theirs)
+                if owners.setdefault(private.memory_of(ours), owner) != owner or owners.setdefault(id(ours), at) != at:
+                    plan.tasks.append(copy := Call((Value.like(value),), Tensor.clone, (value,)))
+                    plan.outputs[at], outputs[at] = copy.results[0], ours.clone()
+        for task in exposed_steps(graph):
+            plan.tasks.append(task)
+            task.run(env)
+        for node in (*graph.nodes, *self._plan.outline.graph.nodes):  # type: ignore[union-attr]
+            (node.draws or []).clear()
+        return outputs
+
+
+def _has_checks(graph: Graph) -> bool:
+    """Return whether the graph has checks. Refuse one that tosses a coin, since a second toss would be no fair one."""
+    checks = [node for node in graph.nodes if isinstance(node, Check)]
+    for check in checks:
+        before = needed_for(check.inputs, graph.nodes)
+        if any(node.is_random for node in before) and all(node.steps is None for node in before):
+            raise Refusal("Python branches on a random number", "Use torch.where.", check.place.line)
+    return bool(checks)
+
+
+def _why_nothing_fused(plan: LoopPlan) -> Refusal:
+    verdicts = [verdict for verdict in plan.verdicts if verdict.node.steps is not None]
+    looped = {node for group in ordered_groups([each.node for each in verdicts]) if feeds_back(group) for node in group}
+    first = next((verdict for verdict in verdicts if verdict.node in looped), None)
+    return NoLoop() if first is None else Refusal(first.reason, "", first.node.place.line)
