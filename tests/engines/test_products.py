@@ -57,6 +57,7 @@ def assert_same_as_plain(layers, x):
 
 @settings(max_examples=25)
 @example(widths=(3, 70, 40), duties=(0.2, 1), batch=9, lanes=8)
+@example(widths=(45, 70, 70), duties=(0.2, 1), batch=65, lanes=vectors.WIDEST)
 @example(widths=(32, 64, 17), duties=(1, 1), batch=65, lanes=vectors.WIDEST)
 @given(
     widths=st.tuples(*[st.integers(1, 70)] * 3),

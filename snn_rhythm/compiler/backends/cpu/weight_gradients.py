@@ -11,8 +11,8 @@ from snn_rhythm.compiler.backends.cpu.simd.vectors import REGISTER
 from snn_rhythm.compiler.ir.circuit import Cell, Convolution, Input, Noise, Product, Tap, outputs_of, size_of
 from snn_rhythm.compiler.ir.values import Value
 
-_FEW_SENDERS = 0.3 * REGISTER
-"""With no more senders on at a typical step, outer products would mostly multiply padding."""
+_PACKED_PER_LANE = 0.6
+"""Outer products are the quicker if the packed side has more neurons on than this many per sample of a tile."""
 _NO_LOOKAHEAD = moves.Lookahead(NOTHING, 0)
 
 
@@ -73,14 +73,18 @@ class WeightGradients:
             self.fetch(source)
             record = listing.routed(node, True, listing.rows_of(source), listing.total(node.weight))
             self._add(routed.routed_weight_gradient, record)
-        elif listing.share(source) * size_of(source) <= _FEW_SENDERS:
+        elif self._is_wide(wire) and listing.share(wire) > FAR_MORE * listing.share(source):
+            self._outer_products(node, is_transposed=True)
+        elif self._is_wide(source):
+            self._outer_products(node, is_transposed=False)
+        else:
             self.fetch(source)
             sides = listing.rows_of(wire, True), listing.span(wire), listing.rows_of(source), listing.span(source)
             total = listing.total(node.weight)
             self._add(products.weight_gradient, products.WeightGradient(*sides, total, self._lookahead(wire)))
-        else:
-            is_full = listing.share(wire) * size_of(wire) > REGISTER
-            self._outer_products(node, is_transposed=is_full and listing.share(wire) > FAR_MORE * listing.share(source))
+
+    def _is_wide(self, wire: Value) -> bool:
+        return self.listing.share(wire) * size_of(wire) > _PACKED_PER_LANE * self.listing.lanes
 
     def _outer_products(self, node: Product, is_transposed: bool) -> None:
         """The senders get the lanes or, if it `is_transposed`, the receivers do."""
