@@ -138,12 +138,13 @@ def test_an_archive_and_a_log_are_predicted_sample_by_sample(cli):
     ("target", "described"),
     [
         (lambda x, at: float(at % 2), "a class for each sample"),
+        (lambda x, at: str(at % 2), "a class for each sample"),
         (lambda x, at: at / 7, "values (value) for each sample"),
         (lambda x, at: x[0, :2], "values (value_0, value_1) for each sample"),
         (lambda x, at: np.where(x[:, 0] > 1, -100, x[:, 0] > 0), "a class for each step"),
         (lambda x, at: x[:, 0], "values (value) for each step"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_datasets_target_is_known_by_its_shape_and_padding_never_counts(target, described):
     pairs = [(x := synthetic.pulses(2, at), target(x, at)) for at in range(16)]

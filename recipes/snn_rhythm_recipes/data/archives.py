@@ -12,7 +12,7 @@ from snn_rhythm_recipes.data.tables import Table, distinct, require_table_size
 from snn_rhythm_recipes.errors import RecipeError
 
 
-class Case(NamedTuple):
+class ArchiveRow(NamedTuple):
     line: int
     x: np.ndarray
     """float64 [steps, channels], with NaN for a missing value."""
@@ -22,7 +22,7 @@ class Case(NamedTuple):
     """Whether the file declares the label to be a number to estimate."""
 
 
-def read_archive(path: Path, decimal: str | None = None) -> Iterator[Case]:
+def read_archive(path: Path, decimal: str | None = None) -> Iterator[ArchiveRow]:
     """A .ts file, or a table with the label first in each row. The NaN that pad a short sample are taken off."""
     for case in _ts_cases(path) if path.suffix.lower() == ".ts" else _table_cases(Table.open(path, decimal)):
         if not len(known := np.flatnonzero(~np.isnan(case.x).all(axis=1))):
@@ -31,7 +31,7 @@ def read_archive(path: Path, decimal: str | None = None) -> Iterator[Case]:
         yield case._replace(x=case.x[: known[-1] + 1], label=label)
 
 
-def _table_cases(table: Table) -> Iterator[Case]:
+def _table_cases(table: Table) -> Iterator[ArchiveRow]:
     if table.header is not None:
         raise RecipeError(
             f"{table.path} has a header, where the archive's form has only a label and values in each row"
@@ -39,10 +39,12 @@ def _table_cases(table: Table) -> Iterator[Case]:
     for chunk in table.chunks(text=[0]):
         codes, labels = distinct(chunk[0])
         values = np.column_stack([table.numbers(chunk[place]) for place in chunk.columns[1:]] or [codes * np.nan])
-        yield from (Case(line, x[:, None], labels[at]) for line, x, at in zip(chunk.index, values, codes, strict=True))
+        yield from (
+            ArchiveRow(line, x[:, None], labels[at]) for line, x, at in zip(chunk.index, values, codes, strict=True)
+        )
 
 
-def _ts_cases(path: Path) -> Iterator[Case]:
+def _ts_cases(path: Path) -> Iterator[ArchiveRow]:
     with reading(path), path.open(encoding="utf-8-sig") as file:
         require_table_size(path)
         lines = ((number, text.strip()) for number, text in enumerate(file, 1) if text.strip()[:1] not in "#%")
@@ -64,4 +66,4 @@ def _ts_cases(path: Path) -> Iterator[Case]:
                     raise ValueError("expected finite channels of one length")
             except ValueError as error:
                 raise RecipeError(f"{path}, line {number}: {error}") from None
-            yield Case(number, np.stack(channels, axis=1), label, "@targetlabel" in switches)
+            yield ArchiveRow(number, np.stack(channels, axis=1), label, "@targetlabel" in switches)

@@ -13,7 +13,7 @@ from snn_rhythm_recipes.data.splits import Batch, Split
 from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.own_data.encodings import Encoding
 from snn_rhythm_recipes.own_data.samples import DatasetItem, Sample
-from snn_rhythm_recipes.own_data.series import Pair, Window
+from snn_rhythm_recipes.own_data.series import Pair, RowWindow
 from snn_rhythm_recipes.own_data.targets import NO_LABEL, Target
 
 _CACHE_VERSION = 2
@@ -54,7 +54,7 @@ class Recordings(Split):
 
     def read(self, sample: Sample, rng: np.random.Generator | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Its input and its target, not yet scaled. With `rng`, a window is moved. A file is decoded only once."""
-        source = sample.source.moved(rng) if rng and isinstance(sample.source, Window) else sample.source
+        source = sample.source.moved(rng) if rng and isinstance(sample.source, RowWindow) else sample.source
         pair = None if isinstance(source, Path) else source.pair()
         if not (sample.digest and self.encoding.is_cached):
             x = self.encoding.read(pair or source)

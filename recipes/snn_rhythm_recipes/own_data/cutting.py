@@ -17,7 +17,7 @@ from snn_rhythm_recipes.own_data.holdout import in_order, settle_target
 from snn_rhythm_recipes.own_data.logs import LogReader
 from snn_rhythm_recipes.own_data.options import DataOptions
 from snn_rhythm_recipes.own_data.samples import SPLITS, Inventory, Sample, Source
-from snn_rhythm_recipes.own_data.series import TARGETS, TIME, Series, Store, Window
+from snn_rhythm_recipes.own_data.series import TARGETS, TIME, RowWindow, Series, Store
 from snn_rhythm_recipes.own_data.targets import Target
 from snn_rhythm_recipes.support.progress import progress
 
@@ -107,7 +107,7 @@ def _cut_logs(inventory: Inventory, origins: Origins, options: DataOptions, read
     columns, size = reader.columns, options.window
     codes = reader.classes() if columns.targets else None
 
-    def stretches(by_target: bool) -> list[Window]:
+    def stretches(by_target: bool) -> list[RowWindow]:
         if not (size or columns.recording or by_target):
             return [series.whole() for series in origins]
         gap = options.gap if size or columns.recording else np.inf
@@ -147,14 +147,14 @@ def _cut_logs(inventory: Inventory, origins: Origins, options: DataOptions, read
     _keep_apart(inventory, options)
 
 
-def _are_few(steady: list[Window], reader: LogReader, codes: dict[float, str] | None) -> bool:
+def _are_few(steady: list[RowWindow], reader: LogReader, codes: dict[float, str] | None) -> bool:
     """Whether windows of one target each would lose most of the rows, or of the classes."""
     labelled = reader.rows - reader.missing.get(reader.columns.targets[0], [0])[0]
     kept = {part.first_row()[TARGETS] for part in steady}
     return 2 * sum(map(len, steady)) < labelled or len(kept) < max(2, len(codes or ()) / 2)
 
 
-def _sample(window: Window, file: Sample, label: str = "", values: object = ()) -> Sample:
+def _sample(window: RowWindow, file: Sample, label: str = "", values: object = ()) -> Sample:
     series = window.series
     digest = f"{file.digest}:{series.first_line}:{window.start}"
     return Sample(window, label, series.split, series.group, digest, values)
@@ -189,7 +189,7 @@ def _keep_apart(inventory: Inventory, options: DataOptions) -> None:
 
 
 def _series_of(sample: Sample) -> Series:
-    assert isinstance(sample.source, Window)
+    assert isinstance(sample.source, RowWindow)
     return sample.source.series
 
 
@@ -208,7 +208,7 @@ def _cut_forecasts(inventory: Inventory, origins: Origins, options: DataOptions,
     stride = -(-sum(map(len, pool)) // _TIMES_KEPT)
     times = np.concatenate([rows[::stride, TIME].copy() for series in pool for _, rows in series.blocks()])
     cuts = np.quantile(times, 1 - np.cumsum([*shares.values()][::-1])[::-1]).tolist()
-    parts: list[tuple[str, Window]] = []
+    parts: list[tuple[str, RowWindow]] = []
     for series in origins:
         is_cut = series.split in (None, "train")
         for part in series.stretches(horizon + 2, options.gap, cuts * is_cut):

@@ -15,6 +15,7 @@ from snn_rhythm_recipes.own_data.options import DataOptions
 from snn_rhythm_recipes.own_data.samples import split_named
 from snn_rhythm_recipes.own_data.series import Series, Store
 from snn_rhythm_recipes.own_data.targets import are_classes
+from snn_rhythm_recipes.support.progress import progress
 
 _MOST_CLASSES, _DAY = 1000, 86_400
 
@@ -45,7 +46,7 @@ class LogReader:
         keys = [*places["group"], *places["recording"], *places["split"]]
         found: dict[tuple, Series] = {}
         clock = _Clock(table, places["time"])
-        for chunk in table.chunks([*keys, *places["targets"] * self._is_text]):
+        for chunk in progress(table.chunks([*keys, *places["targets"] * self._is_text]), "reading", "chunk"):
             times = clock(chunk) if places["time"] else self.rows + np.arange(len(chunk))
             signals = [
                 self._labels(table, chunk[at]) if self._is_text else self._targets(table, chunk[at])

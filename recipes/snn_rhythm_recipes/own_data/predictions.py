@@ -12,7 +12,7 @@ from torch import nn
 from snn_rhythm_recipes.data.archives import read_archive
 from snn_rhythm_recipes.own_data.encodings import ArrayEncoding, Encoding, TableEncoding, filled
 from snn_rhythm_recipes.own_data.layout import is_table, require_small
-from snn_rhythm_recipes.own_data.series import Series, Store, Window
+from snn_rhythm_recipes.own_data.series import RowWindow, Series, Store
 from snn_rhythm_recipes.own_data.targets import Target
 from snn_rhythm_recipes.task import Prediction
 
@@ -40,7 +40,7 @@ class Estimate(NamedTuple):
     values: dict[str, float]
 
 
-class _Part(NamedTuple):
+class _Encoded(NamedTuple):
     x: np.ndarray
     """Standardised, [T, ...]."""
     rows: np.ndarray
@@ -68,7 +68,7 @@ class Predictor(NamedTuple):
                 yield from self._answers(file, part, own, part.rows[first:].tolist())
 
     def _answers(
-        self, file: str, part: _Part, y: torch.Tensor, rows: list[int]
+        self, file: str, part: _Encoded, y: torch.Tensor, rows: list[int]
     ) -> Iterator[Prediction | RowPrediction | Estimate]:
         target, has_rows = self.target, self.target.per_step or self.encoding.has_many_samples
         if target.kind == "classes":
@@ -83,16 +83,16 @@ class Predictor(NamedTuple):
             for row, values in zip(rows, target.decoded(y).tolist(), strict=True):
                 yield Estimate(file, row if has_rows else None, None, dict(zip(target.names, values, strict=True)))
 
-    def _parts(self, path: Path) -> Iterator[_Part]:
+    def _parts(self, path: Path) -> Iterator[_Encoded]:
         if not (self.encoding.has_many_samples or isinstance(self.encoding, TableEncoding)):
-            yield _Part(x := self.encoding(path), np.arange(len(x)))
+            yield _Encoded(x := self.encoding(path), np.arange(len(x)))
             return
         require_small(path)
         for series in self._series(path):
             for window in self._windows(series):
                 pair = window.pair()
                 last = filled(pair.y)[-1] if self.target.horizon else None
-                yield _Part(self.encoding.standardised(self.encoding.read(pair)), window.lines(), pair.warm_up, last)
+                yield _Encoded(self.encoding.standardised(self.encoding.read(pair)), window.lines(), pair.warm_up, last)
 
     def _series(self, path: Path) -> Iterator[Series]:
         encoding, store = self.encoding, Store()
@@ -106,13 +106,13 @@ class Predictor(NamedTuple):
         else:
             yield from encoding.series(path, keeps_targets=bool(self.target.horizon))
 
-    def _windows(self, series: Series) -> Iterator[Window]:
+    def _windows(self, series: Series) -> Iterator[RowWindow]:
         size, per_step = self.encoding.window, self.target.per_step
         if size is None:
             yield series.whole()
         elif self.target.horizon:
             *_, last = series.stretches(1, self.gap)
-            yield Window(series, max(last.start, last.stop - size), last.stop)
+            yield RowWindow(series, max(last.start, last.stop - size), last.stop)
         else:
             for stretch in series.stretches(1 if per_step else min(size, len(series)), self.gap):
                 yield from stretch.cut(size, to_the_end=per_step)

@@ -13,7 +13,7 @@ from snn_rhythm_recipes.data.events import EVENT_ENDINGS
 from snn_rhythm_recipes.data.files import folded, reading
 from snn_rhythm_recipes.data.tables import TABLE_ENDINGS
 from snn_rhythm_recipes.errors import RecipeError
-from snn_rhythm_recipes.own_data.series import Pair, Window
+from snn_rhythm_recipes.own_data.series import Pair, RowWindow
 from snn_rhythm_recipes.own_data.targets import Target
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class DatasetItem(NamedTuple):
         return Pair(x, y[0] if y else None, str(self))
 
 
-Source = Path | DatasetItem | Window | Pair
+Source = Path | DatasetItem | RowWindow | Pair
 
 
 @dataclass(slots=True)

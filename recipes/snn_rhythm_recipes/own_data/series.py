@@ -128,7 +128,7 @@ class Series:
 
     def stretches(
         self, shortest: int, gap: float, cuts: Sequence[float] = (), by_target: bool = False
-    ) -> Iterator["Window"]:
+    ) -> Iterator["RowWindow"]:
         """The runs of at least `shortest` rows that cross neither a gap in time nor one of the times `cuts`.
 
         With `by_target`, a run also has one target throughout, and a row without one stands alone.
@@ -142,17 +142,17 @@ class Series:
                 breaks |= (np.diff(rows[:, TARGETS : TARGETS + self.targets], axis=0) != 0).any(axis=1)
             edges = np.concatenate([[start], first + 1 + np.flatnonzero(breaks)])
             for at in np.flatnonzero(np.diff(edges) >= shortest):
-                yield Window(self, int(edges[at]), int(edges[at + 1]))
+                yield RowWindow(self, int(edges[at]), int(edges[at + 1]))
             start = int(edges[-1])
         if len(self) - start >= shortest:
-            yield Window(self, start, len(self))
+            yield RowWindow(self, start, len(self))
 
-    def whole(self) -> "Window":
-        return Window(self, 0, len(self))
+    def whole(self) -> "RowWindow":
+        return RowWindow(self, 0, len(self))
 
 
 @dataclass(frozen=True, slots=True)
-class Window:
+class RowWindow:
     """Consecutive rows of a series."""
 
     series: Series
@@ -183,11 +183,11 @@ class Window:
         name = f"{self.series.name}, from line {int(rows[0, LINE])},"
         return Pair(rows[: len(self), edge:], rows[:, TARGETS:edge], name, self.warm_up, is_time_first=True)
 
-    def moved(self, rng: np.random.Generator) -> "Window":
+    def moved(self, rng: np.random.Generator) -> "RowWindow":
         back = int(rng.integers(self.room + 1))
         return replace(self, start=self.start - back, stop=self.stop - back)
 
-    def cut(self, size: int, overlap: int = 0, ahead: int = 0, to_the_end: bool = False) -> Iterator["Window"]:
+    def cut(self, size: int, overlap: int = 0, ahead: int = 0, to_the_end: bool = False) -> Iterator["RowWindow"]:
         """Windows of `size` rows, each of which begins with a warm-up of `overlap` rows.
 
         With `to_the_end`, a last one takes the rows that are left, and warms up on those that it shares.
@@ -198,5 +198,5 @@ class Window:
         done = self.start + overlap
         for start in starts:
             room, left = min(start - self.start, size), self.stop - start - size
-            yield Window(self.series, start, start + size, done - start, min(ahead, left), room)
+            yield RowWindow(self.series, start, start + size, done - start, min(ahead, left), room)
             done = start + size
