@@ -13,10 +13,11 @@ nav:
       - tutorials/5_dvs_gestures.ipynb
       - tutorials/6_own_neuron.ipynb
       - tutorials/7_recordings_to_onnx.ipynb
-  - Library: [gating.md, compile.md, engines.md, neurons.md, export.md, analysis.md, api.md]
-  - Recipes: [own_data.md, training.md, tasks.md, audio.md, tuning.md]
+      - tutorials/8_log_to_onnx.ipynb
+  - Library: [gating.md, compile.md, engines.md, cuda.md, neurons.md, export.md, analysis.md, api.md]
+  - Recipes: [own_data.md, tables.md, training.md, tasks.md, audio.md, tuning.md]
   - Measurements: [results.md, benchmarks.md]
-  - Help: [troubleshooting.md, contributing.md]
+  - Help: [troubleshooting.md, contributing.md, architecture.md]
 markdown_extensions: [pymdownx.superfences, pymdownx.highlight]
 plugins:
   - search
