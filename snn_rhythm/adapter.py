@@ -52,8 +52,6 @@ class Adapter(ABC):
 
     mixin: type["Gated"]
     """Placed ahead of the neuron's class when it is gated; its `forward` has the bare neuron's signature."""
-    libraries: tuple[str, ...] = ()
-    """The host's packages. `compile` trusts their code to read nothing that changes, but for the module itself."""
 
     @abstractmethod
     def role(self, neuron: nn.Module, name: str) -> Role:

@@ -19,8 +19,6 @@ from snn_rhythm_adapters.nir import guard_nir_export
 class NorseCellAdapter(TupleAdapter):
     """For `SNNCell`, `SNNRecurrentCell` and their subclasses."""
 
-    libraries = ("norse",)
-
     def initial_tuple(self, neuron: Any, x: Tensor) -> Any:
         return neuron.state_fallback(x)
 

@@ -35,7 +35,6 @@ class SnnTorchAdapter(AttributeAdapter):
     """For snnTorch neurons whose state has the input's shape."""
 
     mixin = SnnTorchGate
-    libraries = ("snntorch",)
     host_variables: tuple[str, ...] = ("spk",)
 
     def __init__(self, *variables: str) -> None:

@@ -74,7 +74,6 @@ class NodeAdapter(Adapter):
     """Serves nodes whose step gives one output, and whose memories, all held, have the input's shape."""
 
     mixin = NodeGate
-    libraries = ("spikingjelly",)
     scratch = ()
     own_step = _STEP
     """A subclass may give its own dynamics in this method."""

@@ -1,11 +1,8 @@
 """Trial calls of a model that leave no trace."""
 
-import copy
 import random
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,41 +10,7 @@ from torch import nn
 
 from snn_rhythm.gating.registry import adapters_in
 from snn_rhythm.rhythms.rhythm import Rhythm
-from snn_rhythm.support.snapshot import Snapshot, refill
-
-CONTAINERS = (list, dict, set, deque)
-
-
-class Backup:
-    """Shallow copies of containers, from which they can be put back as they were."""
-
-    def __init__(self) -> None:
-        self._copies: dict[int, tuple[Any, Any]] = {}
-
-    def add(self, container: Any) -> bool:
-        """Whether it was new."""
-        is_new = id(container) not in self._copies
-        if is_new:
-            self._copies[id(container)] = container, copy.copy(container)
-        return is_new
-
-    def original(self, container: Any) -> Any:
-        """Its contents when it was added; or itself."""
-        return self._copies.get(id(container), (None, container))[1]
-
-    def changed(self) -> list[tuple[Any, Any]]:
-        """Each container that holds other objects now, with its copy."""
-        return [pair for pair in self._copies.values() if _identities(pair[0]) != _identities(pair[1])]
-
-    def restore(self) -> None:
-        for container, contents in self.changed():
-            refill(container, contents)
-
-
-def _identities(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [(key, id(value)) for key, value in container.items()]
-    return sorted(map(id, container)) if isinstance(container, set) else [*map(id, container)]
+from snn_rhythm.support.snapshot import Snapshot
 
 
 @contextmanager

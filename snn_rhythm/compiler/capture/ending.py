@@ -15,7 +15,6 @@ from snn_rhythm import clock
 from snn_rhythm.compiler.capture.bytecode import Use
 from snn_rhythm.compiler.capture.neurons import Interceptor
 from snn_rhythm.compiler.capture.objects import BY_VALUE
-from snn_rhythm.compiler.capture.reach import refill
 from snn_rhythm.compiler.capture.recorder import KeptNumber
 from snn_rhythm.compiler.capture.refusal import Refusal
 from snn_rhythm.compiler.capture.tables import ABSENT, Table
@@ -23,6 +22,7 @@ from snn_rhythm.compiler.ir.graph import inputs_of, needed_for
 from snn_rhythm.compiler.ir.nodes import Call
 from snn_rhythm.compiler.ir.values import Env, Value
 from snn_rhythm.conventions import copies
+from snn_rhythm.support.snapshot import refill
 
 _REMEDY = "Return or keep tensors in tuples, lists, dicts or dataclasses."
 

@@ -24,7 +24,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Trace:
+class CallTrace:
     """A call as it was recorded, with its loops unrolled."""
 
     graph: Graph
@@ -52,7 +52,7 @@ class LoopCapture:
         if isinstance(owner, nn.Module):
             self.recorder.places.names = {id(vars(module)): name for name, module in owner.named_modules()}
 
-    def call(self, function: Callable[..., Any]) -> tuple[Any, Trace | Refusal]:
+    def call(self, function: Callable[..., Any]) -> tuple[Any, CallTrace | Refusal]:
         """Call `function`, whose side effects happen as usual. Return its result, and its trace or why it has none."""
         recorder, reach, had_gradients = self.recorder, self.watch.reach, torch.is_grad_enabled()
         with self.interceptor.intercepting():
@@ -65,7 +65,7 @@ class LoopCapture:
         trace = recorder.attempt(self._trace, result)
         return result, recorder.refusal or trace
 
-    def rehearse(self, function: Callable[..., Any]) -> tuple[Any, Trace | Refusal]:
+    def rehearse(self, function: Callable[..., Any]) -> tuple[Any, CallTrace | Refusal]:
         """Record a call that nobody asked for. It ends at the first thing that `take_back` could not undo."""
         self.recorder.stops_the_code = True
         try:
@@ -80,7 +80,7 @@ class LoopCapture:
         stack.callback(self.recorder.edits.undo)
         return stack
 
-    def _trace(self, result: Any) -> Trace:
+    def _trace(self, result: Any) -> CallTrace:
         recorder, decisions = self.recorder, set(self.watch.decisions.seen)
         self.interceptor.check()
         builder = EndingBuilder(self.interceptor, result)
@@ -89,7 +89,7 @@ class LoopCapture:
         parameters = {value for value, source in self.sources.objects.items() if isinstance(source, nn.Parameter)}
         graph = Graph(recorder.nodes, builder.outputs).check(self.sources.objects)
         seen = recorder.sites, recorder.repeats, parameters, decisions, self.watch.decisions.has_cuts
-        return Trace(graph, *seen, builder.ending, builder.expected)
+        return CallTrace(graph, *seen, builder.ending, builder.expected)
 
     def _require_pure(self, function: Node) -> None:
         arguments = [Value.like(value) for value in function.inputs]

@@ -24,6 +24,7 @@ from snn_rhythm.compiler.capture.tables import ABSENT, Table
 from snn_rhythm.gating.registry import adapter_for, is_neuron, supported_neurons
 from snn_rhythm.rhythms.rhythm import Rhythm
 from snn_rhythm.support import private
+from snn_rhythm.support.snapshot import refill
 
 _CACHES = frozenset(["gate_phase", "phases", "_driver", "next_step"])
 
@@ -325,7 +326,7 @@ class Reach:
                     table.write(name, before.get(name, ABSENT))
             for container, before in self.changed_containers(held):
                 changes.append(f"a {type(container).__name__}")
-                refill(container, before)
+                np.copyto(container, before) if isinstance(container, np.ndarray) else refill(container, before)
 
     def _accumulated_lists(self) -> dict[int, list[Any]]:
         values = (table.before[key] for table in self.tables.values() for key in table.accumulated)
@@ -361,20 +362,6 @@ def declared_attributes(neuron: nn.Module) -> tuple[list[str], list[str]]:
     adapter: Any = adapter_for(neuron)
     state = [*adapter.roles_of(neuron)] if hasattr(adapter, "roles_of") else []
     return state, [name for name in getattr(adapter, "scratch", ()) if name not in state]
-
-
-def refill(container: Any, contents: Any) -> None:
-    """Give a dict, list, set, deque or NumPy array other contents, in place."""
-    if isinstance(container, np.ndarray):
-        container[...] = contents
-    elif isinstance(container, dict):  # It is never empty on the way, since other threads may be reading it.
-        for key in [key for key in container if key not in contents]:
-            del container[key]
-        for key, value in contents.items():
-            container[key] = value
-    else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(contents)
 
 
 def _shallow_copy(container: Any) -> Any:

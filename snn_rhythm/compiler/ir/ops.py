@@ -146,7 +146,7 @@ for _rank in (1, 2):
 ADDITIONS = _TABLE["add"], _TABLE["__radd__"]
 DIVISIONS = _TABLE["div"], _TABLE["__truediv__"]
 GET_ITEM, SET_ITEM, STACK, UNBIND = (_TABLE[name] for name in ("__getitem__", "__setitem__", "stack", "unbind"))
-SUM, MEAN, MAX = (_TABLE[name] for name in ("sum", "mean", "max"))
+MEAN, MAX = _TABLE["mean"], _TABLE["max"]
 REARRANGEMENTS = frozenset([Kind.RESHAPE, Kind.PERMUTE, Kind.REPEAT, Kind.SELECT])
 PER_SAMPLE = frozenset([Kind.CONVOLUTION, Kind.MAX_POOL, Kind.AVERAGE_POOL, Kind.ADAPTIVE_POOL, Kind.BATCH_NORM])
 
@@ -158,8 +158,3 @@ def op_of(func: Any) -> Op:
     is_listed = name in _TABLE and (name not in _ONLY_IN_FUNCTIONAL or func is getattr(F, name))
     is_in_place = bool(re.fullmatch(r"\w*[^_]_|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|.shift)__", name))
     return _TABLE[name] if is_listed else Op(name, is_in_place=is_in_place, is_singular=True)
-
-
-def names_of(kind: Kind) -> list[str]:
-    """Return the names of the functions of one kind."""
-    return [name for name, op in _TABLE.items() if op.kind is kind]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from snn_rhythm.compiler.capture.loop import Trace
+from snn_rhythm.compiler.capture.loop import CallTrace
 from snn_rhythm.compiler.ir.graph import Graph
 from snn_rhythm.compiler.ir.values import Value
 from snn_rhythm.compiler.passes.roll import rolled
@@ -10,6 +10,6 @@ from snn_rhythm.compiler.passes.simplify import simplified
 from snn_rhythm.compiler.passes.sinking import with_calls_sunk
 
 
-def loops_of(trace: Trace, sources: Collection[Value]) -> Graph:
+def loops_of(trace: CallTrace, sources: Collection[Value]) -> Graph:
     """Return the trace's graph with its loops rolled, and with as much as can be inside them."""
     return with_calls_sunk(rolled(simplified(trace)).check(sources)).check(sources)

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from snn_rhythm.compiler.capture.loop import Trace
+from snn_rhythm.compiler.capture.loop import CallTrace
 from snn_rhythm.compiler.ir.nodes import Call, Edit, Node, is_call
 from snn_rhythm.compiler.ir.ops import ADDITIONS, SET_ITEM
 from snn_rhythm.compiler.ir.values import Value
 
 
-def with_stacks(trace: Trace, lengths: set[int]) -> list[Node]:
+def with_stacks(trace: CallTrace, lengths: set[int]) -> list[Node]:
     """Return the trace's nodes, with a stack wherever a loop of one of these `lengths` amounts to one."""
     nodes, uses = trace.graph.nodes, trace.graph.uses()
     for is_link, rewrite in ((_is_addition, _running_sum), (_is_row_write, _written_rows)):

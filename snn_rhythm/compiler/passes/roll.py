@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snn_rhythm.compiler.capture.loop import Trace
+from snn_rhythm.compiler.capture.loop import CallTrace
 from snn_rhythm.compiler.capture.refusal import Refusal
 from snn_rhythm.compiler.ir.graph import Graph, feeds_back, ordered_groups, producers_of
 from snn_rhythm.compiler.ir.nodes import Call, Check, NeuronStep, Node, Reduce, Slice, Stack, is_call, signature_of
@@ -31,7 +31,7 @@ class NoLoop(Refusal):
         super().__init__("it holds no loop over time", "Compile the function that holds the loop.", "")
 
 
-def rolled(trace: Trace) -> Graph:
+def rolled(trace: CallTrace) -> Graph:
     """Return the trace's graph with its loops rolled, or raise `Refusal` if the steps are too unlike each other."""
     groups = _groups(trace, trace.graph.nodes)
     lengths = _lengths(groups)
@@ -51,7 +51,7 @@ def rolled(trace: Trace) -> Graph:
     raise problems[0] or NoLoop()
 
 
-def _groups(trace: Trace, nodes: list[Node]) -> list[list[Node]]:
+def _groups(trace: CallTrace, nodes: list[Node]) -> list[list[Node]]:
     groups: dict[Any, list[Node]] = defaultdict(list)
     for node in nodes:
         what = node.dynamics if isinstance(node, NeuronStep) else node.func if isinstance(node, Call) else None

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from snn_rhythm.compiler.capture.loop import Trace
+from snn_rhythm.compiler.capture.loop import CallTrace
 from snn_rhythm.compiler.ir.draws import Draws
 from snn_rhythm.compiler.ir.graph import Graph
 from snn_rhythm.compiler.ir.nodes import Call, Edit, NeuronStep, Node
@@ -17,7 +17,7 @@ _FEW = 2
 """The last step or two often compute something that nothing reads. Dropping that would make them unlike the others."""
 
 
-def simplified(trace: Trace) -> Trace:
+def simplified(trace: CallTrace) -> CallTrace:
     """Return a trace with the same outputs."""
     pure = {node: _pure_form(node) or node for node in _without_singular_waste(trace)}
     return replace(
@@ -28,7 +28,7 @@ def simplified(trace: Trace) -> Trace:
     )
 
 
-def _without_singular_waste(trace: Trace) -> list[Node]:
+def _without_singular_waste(trace: CallTrace) -> list[Node]:
     """A loop differentiates all its steps, and a zero gradient times an infinite derivative is NaN."""
     graph = trace.graph
     steps = [value for node in graph.nodes if isinstance(node, NeuronStep) for value in node.results]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snn_rhythm.compiler.capture.ending import Ending
-from snn_rhythm.compiler.capture.loop import Arguments, LoopCapture, Trace
+from snn_rhythm.compiler.capture.loop import Arguments, CallTrace, LoopCapture
 from snn_rhythm.compiler.capture.refusal import Fault, Refusal, users_line
 from snn_rhythm.compiler.ir import draws
 from snn_rhythm.compiler.ir.graph import Graph, feeds_back, needed_for, ordered_groups, producers_of
@@ -145,7 +145,7 @@ class _Builder:
         self._capture, self._recorder, self._arguments, self._others = capture, capture.recorder, arguments, others
         self._plan = LoopPlan(line=users_line())
 
-    def plan(self, trace: Trace | Refusal) -> tuple[LoopPlan, Env, list[Any]]:
+    def plan(self, trace: CallTrace | Refusal) -> tuple[LoopPlan, Env, list[Any]]:
         """Return the plan and, unless it runs plainly, its values and its outputs for the recorded call."""
         capture, plan = self._capture, self._plan
         try:
@@ -167,7 +167,7 @@ class _Builder:
         refused.guard_loosely(capture.watch, capture.sources, self._arguments)
         return refused, {}, []
 
-    def _fill(self, trace: Trace) -> None:
+    def _fill(self, trace: CallTrace) -> None:
         plan, sources = self._plan, self._capture.sources
         graph, plan.ending, plan.leading = loops_of(trace, sources.objects), trace.ending, self._recorder.edits.leading
         plan.steps = max((node.steps for node in graph.nodes if isinstance(node.steps, int)), default=0)
@@ -187,7 +187,7 @@ class _Builder:
         if not any(verdict.is_fused for verdict in plan.verdicts):  # Replaying the loop would only add to its cost.
             raise plan.unfused or _why_nothing_fused(plan)
 
-    def _verify(self, trace: Trace) -> None:
+    def _verify(self, trace: CallTrace) -> None:
         """Raise a `Fault` unless the plan gives what the user's own call gave."""
         activations, env = self._recorder.activations, self._plan.recorded(self._recorder.edits.starting_point())
         sources = self._capture.sources.objects.values()
@@ -209,7 +209,7 @@ class _Builder:
         if problem := disagreement(run, env, expected, leaves, activations.are_complete):
             raise Fault(f"its plan was dropped, since {problem} from those of your own call")
 
-    def _first_outputs(self, trace: Trace, env: Env) -> list[Any]:
+    def _first_outputs(self, trace: CallTrace, env: Env) -> list[Any]:
         """Return the recorded call's outputs, and have the plan copy any that shares memory where theirs did not."""
         plan, graph = self._plan, self._plan.graph
         assert graph is not None
