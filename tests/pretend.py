@@ -5,6 +5,7 @@ Triton's interpreter runs the CUDA kernels on it. PyTorch cannot forget a device
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -38,6 +39,20 @@ waits = []
 """The operations for which a host would have had to wait."""
 
 
+def _unwatched(function):
+    """A real device runs no Python for a capture to follow."""
+
+    def run(*args, **kwargs):
+        trace = sys.gettrace()
+        sys.settrace(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.settrace(trace)
+
+    return run
+
+
 class Elsewhere(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -62,6 +77,7 @@ class Elsewhere(torch.Tensor):
         return twin
 
     @classmethod
+    @_unwatched
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         # As on a GPU, indices and 0-d tensors may be on the CPU.
@@ -116,6 +132,6 @@ def launch(kernel, grid, *args, real=launching.launch, **constants):
 
 
 private.THIN_SUBCLASSES.append(Elsewhere)
-objects._TRUSTED += (f"{__name__}.",)  # A real device runs no Python for a capture to follow.
+objects._TRUSTED += (f"{__name__}.", f"{_DummyBackendModule.__module__}.")
 launching.launch = launch
 planner.backend_for = lambda device, real=planner.backend_for: backend if device.type == DEVICE.type else real(device)
