@@ -109,7 +109,7 @@ def test_evaluation_has_its_own_recording_in_either_mode():
 
 def test_recordings_keep_to_their_share_and_go_with_their_network(monkeypatch):
     net, other = twins()[0], twins()[0]
-    net(sample())
+    net(sample()), net(sample())  # Making a neuron of snnTorch's may have cost `net` its plan.
     (size,) = (each.size for each in memory.recordings)
     monkeypatch.setattr(replay, "total_memory", lambda _: 32 * 1.5 * size)
     other(sample())
