@@ -1,4 +1,4 @@
-"""The shapes of models found in public snnTorch and Norse code, written anew. Each is (the model, its input)."""
+"""The shapes of public snnTorch and Norse models that the compiler was tuned on, written anew."""
 
 import norse.torch as norse
 import snntorch as snn
@@ -6,6 +6,8 @@ import torch
 from snntorch import spikegen, surrogate, utils
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from studies.public.case import Case
 
 
 class SynapticRecords(nn.Module):
@@ -191,16 +193,16 @@ class NorseLayers(nn.Module):
         return self.net(10 * x)[0][-1]
 
 
-SHAPES = {
-    "Synaptic, with records": (SynapticRecords, (128, 784)),
-    "8-32-2": (Muscles, (50, 32, 8)),
-    "rate-coded LeNet": (RateCodedLeNet, (64, 1, 28, 28)),
-    "BatchNorm, 8 steps": (lambda: Normalised(per_step=False), (32, 3, 32, 32)),
-    "BatchNorm per step": (lambda: Normalised(per_step=True), (32, 3, 32, 32)),
-    "reservoir": (Reservoir, (32, 500, 1)),
-    "motor decoder": (MotorDecoder, (256, 50, 96)),
-    "graph nodes": (Nodes, (32, 112, 20, 8)),
-    "SLSTM": (SpikingLstm, (28, 64, 28)),
-    "Norse convolutions": (NorseConvolutions, (32, 1, 28, 28)),
-    "Norse layers": (NorseLayers, (100, 64, 700)),
+CASES = {
+    "Synaptic, with records": Case(SynapticRecords, (128, 784)),
+    "8-32-2": Case(Muscles, (50, 32, 8)),
+    "rate-coded LeNet": Case(RateCodedLeNet, (64, 1, 28, 28)),
+    "BatchNorm, 8 steps": Case(lambda: Normalised(per_step=False), (32, 3, 32, 32)),
+    "BatchNorm per step": Case(lambda: Normalised(per_step=True), (32, 3, 32, 32)),
+    "reservoir": Case(Reservoir, (32, 500, 1)),
+    "motor decoder": Case(MotorDecoder, (256, 50, 96)),
+    "graph nodes": Case(Nodes, (32, 112, 20, 8)),
+    "SLSTM": Case(SpikingLstm, (28, 64, 28)),
+    "Norse convolutions": Case(NorseConvolutions, (32, 1, 28, 28)),
+    "Norse layers": Case(NorseLayers, (100, 64, 700)),
 }
