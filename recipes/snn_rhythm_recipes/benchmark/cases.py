@@ -32,6 +32,10 @@ class Case:
     per_channel: bool | None = None
     is_stream: bool = False
     """In place of training: one call for each step, with no gradient."""
+    has_rhythm: bool = True
+    """If not, a `model` is only compiled."""
+    has_varying_lengths: bool = False
+    """Each batch then has from a third of `steps` to all of them, and the time is a mean that includes recordings."""
 
     def rhythm(self, layer: int) -> sr.Rhythm:
         size = self.widths[layer + 1]
@@ -73,6 +77,17 @@ SUITES = {
             Case(model="convolutions", steps=100, batch=32, per_channel=each, rivals=_BESIDE_A_LOOP)
             for each in (True, False)
         ),
+    ],
+    "research": [
+        *(
+            Case(model=name, has_rhythm=False, steps=100, batch=64)
+            for name in ("inline adaptive", "inline adaptive, recurrent")
+        ),
+        *(Case(model=f"BatchNorm {span}", duty=None, steps=16, batch=16) for span in ("per step", "over all steps")),
+        Case(model="checks and a counter", duty=None, steps=300, batch=64),
+        Case(model="speech", duty=None, steps=600, batch=32, has_varying_lengths=True),
+        Case("DHLIF"),
+        Case(duty=0.12, widths=(40, 192, 160, 160, 12), batch=1, is_stream=True),
     ],
     "stream": [Case(batch=1, is_stream=True, rivals=(PLAIN, ONNX))],
     "neurons": [

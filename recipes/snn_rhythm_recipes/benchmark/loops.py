@@ -1,11 +1,14 @@
 """Models with their own loop over time, as users write them. Each maps its input to logits, [B, classes]."""
 
 from collections.abc import Callable
+from functools import partial
 
 import snntorch as snn
 import torch
 from snntorch import utils
 from torch import Tensor, nn
+
+from snn_rhythm_recipes.benchmark.research import Checked, InlineAdaptive, NormalisedBlocks, Speech
 
 
 class StillImage(nn.Module):
@@ -84,5 +87,11 @@ LOOPS: dict[str, tuple[Callable[[int], nn.Module], tuple[int, ...]]] = {
     "skips": (Skips, (16,)),
     "Norse recurrent": (NorseRecurrent, (16,)),
     "convolutions": (EventFrames, (2, 34, 34)),
+    "inline adaptive": (InlineAdaptive, (40,)),
+    "inline adaptive, recurrent": (partial(InlineAdaptive, is_recurrent=True), (40,)),
+    "BatchNorm per step": (NormalisedBlocks, (2, 32, 32)),
+    "BatchNorm over all steps": (partial(NormalisedBlocks, is_per_step=False), (2, 32, 32)),
+    "checks and a counter": (Checked, (40,)),
+    "speech": (Speech, (40,)),
 }
 """Each is built from the number of steps, and takes steps of this shape."""

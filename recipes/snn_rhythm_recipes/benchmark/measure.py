@@ -1,12 +1,14 @@
 """Measures one network. It is called in a process of its own, so that no contender inherits another's heap."""
 
 import os
+import random
 import statistics
 import tempfile
 import threading
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import psutil
@@ -14,9 +16,10 @@ import torch
 
 import snn_rhythm as sr
 from snn_rhythm_recipes.benchmark.cases import JAX, Case
-from snn_rhythm_recipes.benchmark.workloads import workload
+from snn_rhythm_recipes.benchmark.workloads import Work, workload
 
 _FEWEST_REPEATS, _MOST_REPEATS, _SECONDS = 5, 100, 2.0
+_BATCHES_OF_VARYING_LENGTH = 100
 
 
 def measure(case: Case, contender: str, device: str) -> dict[str, float]:
@@ -31,11 +34,22 @@ def measure(case: Case, contender: str, device: str) -> dict[str, float]:
         first = _timed(lambda: work(case.steps if case.model or contender == JAX else 8), device)
         sr.release_memory()
         memory = _extra_memory(lambda: work(case.steps), device)
-        times: list[float] = []
-        while len(times) < _FEWEST_REPEATS or (sum(times) < _SECONDS and len(times) < _MOST_REPEATS):
-            times.append(_timed(lambda: work(case.steps), device))
-    seconds = statistics.median(times) / (case.steps if case.is_stream else 1)
+        seconds = (_mean_over_lengths if case.has_varying_lengths else _median_time)(work, case.steps, device)
+    seconds /= case.steps if case.is_stream else 1
     return {"seconds": seconds, "extra_bytes": memory, "first_call_seconds": first}
+
+
+def _median_time(work: Work, steps: int, device: str) -> float:
+    times: list[float] = []
+    while len(times) < _FEWEST_REPEATS or (sum(times) < _SECONDS and len(times) < _MOST_REPEATS):
+        times.append(_timed(lambda: work(steps), device))
+    return statistics.median(times)
+
+
+def _mean_over_lengths(work: Work, longest: int, device: str) -> float:
+    """A median would hide the few calls that are recorded. Every contender gets the same lengths."""
+    lengths = random.Random(0).choices(range(longest // 3, longest + 1), k=_BATCHES_OF_VARYING_LENGTH)
+    return statistics.mean(_timed(partial(work, steps), device) for steps in lengths)
 
 
 def matrix_product_rate(device: str) -> float:

@@ -46,7 +46,7 @@ def build(case: Case, contender: str) -> Any:
 
 def _hand_written(case: Case, contender: str) -> Any:
     net = LOOPS[case.model][0](case.steps)
-    if contender in GATED:
+    if contender in GATED and case.has_rhythm:
         sr.gate_model(net, example(replace(case, batch=2)), **case.settings())
         for rhythm in (part for part in net.modules() if isinstance(part, sr.Rhythm)):
             case.at_its_duty(rhythm)
@@ -64,6 +64,8 @@ def _layer(neuron: str, index: int, inputs: int, size: int) -> list[nn.Module]:
 
         cell = getattr(norse, neuron)
         return [cell(inputs, size)] if "Recurrent" in neuron else [nn.Linear(inputs, size), cell()]
+    if neuron == "DHLIF":
+        return [sr.neurons.DHLIF(inputs, size, branches=2)]
     makers: dict[str, Callable[[], nn.Module]] = {
         "Leaky": lambda: snn.Leaky(BETA, THRESHOLD),
         "RLeaky": lambda: snn.RLeaky(BETA, linear_features=size, threshold=THRESHOLD),

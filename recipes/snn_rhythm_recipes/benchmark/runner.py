@@ -71,7 +71,9 @@ def _describe_machine(device: str) -> dict[str, Any]:
 def _label(case: Case) -> str:
     if case.model:
         waves = {None: "", True: ", a wave per channel", False: ", a wave per neuron"}[case.per_channel]
-        return f"{case.model}, T {case.steps}, batch {case.batch}, duty {case.duty or 'as chosen'}{waves}"
+        rhythm = f"duty {case.duty or 'as chosen'}{waves}" if case.has_rhythm else "no rhythm"
+        shortest = f"{case.steps // 3} to " * case.has_varying_lengths
+        return f"{case.model}, T {shortest}{case.steps}, batch {case.batch}, {rhythm}"
     sizes, length = case.widths[1:-1], "one streamed step" if case.is_stream else f"T {case.steps}"
     duty = sum(case.rhythm(layer).mean_duty * size for layer, size in enumerate(sizes)) / sum(sizes)
     return f"{case.neuron} {'-'.join(map(str, case.widths))}, {length}, batch {case.batch}, duty {duty:.3f}"

@@ -29,7 +29,7 @@ def workload(case: Case, contender: str, device: str) -> Work:
 
     def train(steps: int) -> None:
         optimizer.zero_grad()
-        F.cross_entropy(model(x if case.model else x[:steps]), labels).backward()
+        F.cross_entropy(model(x if case.model and steps == case.steps else x[:steps]), labels).backward()
         optimizer.step()
 
     return train

@@ -196,7 +196,7 @@ def check() -> None:
 def bench(
     suite: Annotated[
         list[str] | None,
-        Option(help="headline (the default), loops, stream, neurons, duty, scaling, dvs, dense or all."),
+        Option(help="headline (the default), loops, research, stream, neurons, duty, scaling, dvs, dense or all."),
     ] = None,
     out: Annotated[Path, Option(help="The folder for bench.json and bench.png.")] = Path("runs/bench"),
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
