@@ -102,7 +102,9 @@ def test_labels_that_change_within_windows_are_learned_for_each_step(cli):
     is_high = np.repeat(rng.random(60) < 0.3, 8)
     labels = np.where(np.arange(480) % 50 == 9, "n/a", np.where(is_high, "high", "low"))
     lines = [f"{3 * high + rng.normal(0, 0.2):.3f},{label}" for high, label in zip(is_high, labels, strict=True)]
-    run = recipes.train("folder", SMALL | {"data_dir": write_lines("log.csv", ["x,label", *lines]), "data.window": 40})
+    run = recipes.train(
+        "folder", SMALL | {"data_dir": write_lines("log.csv", ["x,label", *lines]), "data.window": 40, "epochs": 8}
+    )
     tested = labels[400:][labels[400:] != "n/a"]
     assert result(run)["baseline"]["test"] == pytest.approx((tested == "low").mean())
     assert result(run)["test"] > 0.95
