@@ -92,9 +92,9 @@ class Task(ABC):
         return None
 
     @property
-    def is_gated_by_weights(self) -> bool:
-        """Whether saved weights say which layers have rhythms and gains, where otherwise `build_model` does."""
-        return False
+    def part_gated_by_weights(self) -> str | None:
+        """The name of the model's child that holds all its weights, if they say which rhythms and gains it has."""
+        return None
 
     @classmethod
     def presets_file(cls, name: str) -> Path:

@@ -1,5 +1,6 @@
 """The user's own modules, datasets and tasks."""
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -131,7 +132,7 @@ def test_a_module_is_gated_compiled_and_reopened_only_when_named(cli, words, mon
             cli(*command)
     assert not Path("executed").exists()
     assert "new.npy,b," in cli("predict", "moved", "new.npy", "--model", "moved/model.py:Net")
-    assert recipes.load("moved", code="moved/model.py:Net").module.lif.rhythm.mean_duty == 0.5
+    assert copy.deepcopy(recipes.load("moved", code="moved/model.py:Net")).module.lif.rhythm.mean_duty == 0.5
 
 
 def test_a_module_resumes_unless_its_code_has_changed(cli, words, monkeypatch):

@@ -108,6 +108,17 @@ def test_the_trial_picks_the_rhythm_that_the_run_keeps(settings, short_trials, m
     assert len(trials) == 1
 
 
+def test_a_module_of_ones_own_goes_through_the_trial_and_is_reported(cli, settings, short_trials):
+    code = (Path(__file__).parents[2] / "docs/own_data.md").read_text().split('title="net.py"')[1].split("```")[0]
+    Path("net.py").write_text(code)
+    del settings["model.widths"]
+    run = recipes.train("folder", settings | {"engine": "reference", "model.arguments.width": 6}, model="net.py:Net")
+    assert "ungated" in (run / "rhythms.csv").read_text()
+    assert recipes.evaluate(run, code="net.py:Net")["measures"] == result(run)["measures"]
+    cli("report", run, "--model", "net.py:Net", "--samples", 2)
+    assert "Confusion" in (run / "report.html").read_text()
+
+
 @pytest.mark.parametrize("given", [{"rhythm.gain": False}, {"preset": "speech"}], ids=["no gain", "speech"])
 def test_a_rhythm_can_go_without_the_gain(settings, given):
     found = rhythms_and_gains(last_weights(recipes.train("folder", settings | given | {"rhythm.duty": 0.5})))

@@ -82,9 +82,10 @@ class OwnData(Task):
         return self.target.baseline
 
     @property
-    def is_gated_by_weights(self) -> bool:
-        is_ours = isinstance(self.config.rhythm, AutoRule) or isinstance(self.config.model, OwnModule)
-        return is_ours and not self._has_own_rhythms
+    def part_gated_by_weights(self) -> str | None:
+        if isinstance(self.config.model, OwnModule):
+            return None if self._has_own_rhythms else "module"
+        return "net" if isinstance(self.config.rhythm, AutoRule) else None
 
     def load(self, folder: Path) -> dict[str, Split]:
         known = self.encoding if "encoding" in self.facts else None
@@ -150,9 +151,9 @@ class OwnData(Task):
         return model
 
     def compare_rhythms(self, model: Any, score: Callable[[nn.Module], float], quiet: bool) -> sr.Comparison | None:
-        rule, name = self.config.rhythm, "module" if isinstance(model, OwnNetwork) else "net"
+        rule, name = self.config.rhythm, self.part_gated_by_weights
         is_open = isinstance(rule, AutoRule) and rule.compare and not (rule.period or rule.duty)
-        if not is_open or self.config.control or self._has_own_rhythms:
+        if not is_open or self.config.control or name is None:
             return None
         own = getattr(model, name)
 

@@ -109,7 +109,7 @@ class Training:
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.history, self.best_weights = checkpoint["history"], checkpoint["best_weights"]
-        load_weights(self.task, self.objective, checkpoint["state_dict"])
+        load_weights(self.task, self.objective, checkpoint["state_dict"], "model.")
         # Only the moments: the rates follow from the schedule, which a longer run stretches.
         self.optimizer.load_state_dict(
             self.optimizer.state_dict() | {"state": checkpoint["optimizer_states"][0]["state"]}

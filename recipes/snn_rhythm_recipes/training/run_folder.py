@@ -109,10 +109,12 @@ def read_tensors(path: Path) -> Any:
         raise RecipeError(f"{path} is damaged, or holds more than tensors and plain values") from error
 
 
-def load_weights(task: Task, model: nn.Module, weights: dict[str, Tensor]) -> None:
+def load_weights(task: Task, model: nn.Module, weights: dict[str, Tensor], prefix: str = "") -> None:
+    """`prefix` leads from `model` to the task's network, where it wraps that."""
     try:
-        if task.is_gated_by_weights:
-            sr.load_state_dict(model, weights)
+        if part := task.part_gated_by_weights:
+            own = {key.removeprefix(f"{prefix}{part}."): value for key, value in weights.items()}
+            sr.load_state_dict(model.get_submodule(prefix + part), own)
         else:
             model.load_state_dict(weights)
     except (RuntimeError, ValueError) as error:
