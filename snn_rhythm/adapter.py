@@ -52,6 +52,8 @@ class Adapter(ABC):
 
     mixin: type["Gated"]
     """Placed ahead of the neuron's class when it is gated; its `forward` has the bare neuron's signature."""
+    caches: tuple[str, ...] = ()
+    """The host's `module.variable` or `Class.attribute` that no step reads. A change to one needs no new plan."""
 
     @abstractmethod
     def role(self, neuron: nn.Module, name: str) -> Role:

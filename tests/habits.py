@@ -64,6 +64,21 @@ def through_vars(net):
     return lambda: sum(vars(config).values()), _in(config)
 
 
+def in_place_of_another(net):
+    net.spare_setting = None
+    return lambda: getattr(net, "gain", 1.0), lambda gain: (vars(net).pop("spare_setting", 0), _in(net)(gain))
+
+
+def by_format(net):
+    net.gain = 1.0
+    return lambda: float("{0.gain}".format(net)), _in(net)  # noqa: UP032
+
+
+def by_equality(net):
+    config, default = types.SimpleNamespace(level=1.0), types.SimpleNamespace(level=1.0)
+    return lambda: 1.0 if config == default else 2.0, _in(config, "level")
+
+
 def slot(net):
     config = dataclasses.make_dataclass("Config", ["gain"], slots=True)(1.0)
     return lambda: dataclasses.astuple(config)[0], _in(config)
@@ -182,7 +197,7 @@ SETTINGS = [
     *(through_vars, slot, through_a_property, nested_containers, chain_map, global_variable, shadowed_builtin),
     *(closure, default_argument, reloaded_function, function_attribute, partial_keywords, imported_inside),
     *(enum_member, numpy_array, value_of_a_buffer, attribute_of_a_parameter, learning_rate, layer_setting),
-    *(behind_a_cache, from_an_iterator),
+    *(in_place_of_another, by_format, by_equality, behind_a_cache, from_an_iterator),
 ]
 USES = ["on the input", "in the loop", "in a branch", "in a surrogate"]
 
@@ -261,6 +276,16 @@ def counter_that_is_read(net):
     return keep, lambda: (net.calls, net.is_late)
 
 
+def counter_that_starts_anew(net):
+    net.rows = 0
+
+    def keep(y):
+        net.rows = 0
+        net.rows += len(y)
+
+    return keep, lambda: net.rows
+
+
 def total_of_numbers(net):
     net.total = 0
 
@@ -321,7 +346,16 @@ def two_new_tensors(net):
 
 RECORDS = [
     *(no_record, counter, counter_that_is_read, total_of_numbers, history, history_of_numbers),
-    *(history_that_the_caller_clears, newest, running_buffer, on_a_class, in_a_global, in_an_array, two_new_tensors),
+    *(
+        counter_that_starts_anew,
+        history_that_the_caller_clears,
+        newest,
+        running_buffer,
+        on_a_class,
+        in_a_global,
+        in_an_array,
+        two_new_tensors,
+    ),
 ]
 PLACES = ["after the loop", "in the loop", "in a hook"]
 

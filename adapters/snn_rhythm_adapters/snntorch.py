@@ -35,6 +35,7 @@ class SnnTorchAdapter(AttributeAdapter):
     """For snnTorch neurons whose state has the input's shape."""
 
     mixin = SnnTorchGate
+    caches = ("SpikingNeuron.instances",)
     host_variables: tuple[str, ...] = ("spk",)
 
     def __init__(self, *variables: str) -> None:

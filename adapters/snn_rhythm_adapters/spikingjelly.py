@@ -74,6 +74,7 @@ class NodeAdapter(Adapter):
     """Serves nodes whose step gives one output, and whose memories, all held, have the input's shape."""
 
     mixin = NodeGate
+    caches = ("spikingjelly.activation_based.functional.net_config._RESET_MODULE_CACHE",)
     scratch = ()
     own_step = _STEP
     """A subclass may give its own dynamics in this method."""

@@ -27,7 +27,7 @@ def keeping_randomness(*devices: torch.device) -> Iterator[None]:
 
 @contextmanager
 def isolating(modules: list[nn.Module]) -> Iterator[None]:
-    """The hosts' process-wide resets reach no other modules."""
+    """Keeps the hosts' process-wide resets from reaching other modules."""
     adapters = {type(adapter).isolating: adapter for module in modules for adapter in adapters_in(module)}
     with ExitStack() as stack:
         for adapter in adapters.values():

@@ -68,6 +68,7 @@ FUSING.needs("torch.autograd.forward_ad._current_level")
 FUSING.needs("torch.autograd.Function._backward_cls._forward_cls")
 function_of = attrgetter("_forward_cls")
 """Returns the `autograd.Function` to which a context belongs."""
+is_view = FUSING.calls("torch.Tensor._is_view")
 FUSING.needs("torch.UntypedStorage._cdata")
 FUSING.needs("torch.Tensor._version")
 FUSING.needs("torch.Tensor._backward_hooks")

@@ -1,6 +1,9 @@
 """Ordinary forms of research code, each of which is to be fused and right."""
 
+import types
+
 import lightning
+import norse.torch as norse
 import pytest
 import snntorch as snn
 import torch
@@ -58,15 +61,69 @@ def checked_on_both_sides(net, x):
     return y
 
 
+def first_spike_times(net, x):
+    spikes, times = net.spikes(x), x.new_full((x.shape[1], WIDTH), -1.0)
+    for t, spk in enumerate(spikes):
+        times = torch.where((spk > 0) & (times < 0), t, times)
+    return times, net.head(torch.stack(spikes))
+
+
+def two_encoders(net, x):
+    signs = [norse.ConstantCurrentLIFEncoder(9)(gain * x[0]) for gain in (9, 5)]
+    return net.head(torch.stack(net.spikes(signs[0] + signs[1])))
+
+
 def mean(net, x):
     return sum(net.head(z) for z in net.spikes(x)) / len(x)
 
 
-@pytest.mark.parametrize("body", [last_of_a_stack, forecast, without_a_batch, checked_on_both_sides])
+@pytest.mark.parametrize("body", [last_of_a_stack, forecast, without_a_batch, checked_on_both_sides, first_spike_times])
 def test_it_is_fused(device, body):
     pair = Pair(lambda: Net(body), device=device)
     for seed in range(2):
         pair.check(inputs(seed=seed))
+
+
+def test_two_loops_that_start_from_the_same_zeros():
+    pair = Pair(lambda: Net(two_encoders))
+    pair.check(inputs()), pair.check(inputs(seed=1))
+
+
+def local_losses(net, x):
+    first, second, records = net.lif.reset_mem(), net.out.reset_mem(), ([], [])
+    for frame in x:
+        z, first = net.lif(net.fc(frame), first)
+        w, second = net.out(net.head(z.detach()), second)
+        records[0].append(z), records[1].append(w)
+    return [*map(torch.stack, records)]
+
+
+def twins(net, x):
+    mem, record = net.out.reset_mem(), []
+    for frame in x:
+        w, mem = net.out(frame * net.head.bias, mem)
+        record.append(w)
+    return torch.stack(net.spikes(x)), torch.stack(record)
+
+
+@pytest.mark.parametrize("body", [local_losses, twins])
+def test_parts_that_have_backward_passes_of_their_own(body):
+    pair = Pair(lambda: Net(body))
+    for net in (pair.fast, pair.plain) * 2:
+        for part in net(inputs()):
+            part.sum().backward()
+    torch.testing.assert_close(*([each.grad for each in net.parameters()] for net in (pair.model, pair.plain)))
+
+
+def test_results_and_settings_may_be_edited_before_the_backward_pass():
+    pair, gradients = Pair(lambda: Net(lambda net, x: [net.head(z) for z in net.spikes(x)])), []
+    for net in (pair.fast, pair.plain) * 2:
+        steps = net(inputs())
+        steps[2] *= 3
+        steps[3].detach_()
+        net.lif.threshold += 0.01
+        gradients.append(torch.autograd.grad(sum(steps).sum(), net.fc.weight))
+    torch.testing.assert_close(gradients[::2], gradients[1::2])
 
 
 def test_a_check_that_fails_raises_the_users_own_error():
@@ -84,6 +141,13 @@ def test_a_few_lengths_make_a_plan_for_all(monkeypatch):
     assert len(made) == 3  # The first call also sizes the state.
 
 
+def on_a_record(net, x):
+    batch = types.SimpleNamespace(steps=len(x))
+    y = mean(net, x)
+    return -y if batch.steps == 10 else y
+
+
+GAINS = [1.0] * 10 + [2.0] + [1.0] * 20
 LENGTH_DEPENDENT = {
     "parity": lambda net, x: mean(net, x) * (2 if len(x) % 2 else 1),
     "threshold": lambda net, x: mean(net, x.flip(0) if x.shape[0] > 20 else x),
@@ -95,6 +159,10 @@ LENGTH_DEPENDENT = {
     "tail": lambda net, x: torch.stack(net.spikes(x)[-13:]).sum(0),
     "zip": lambda net, x: net.head(torch.stack(net.spikes([frame for frame, _ in zip(x, range(13), strict=False)]))),
     "strided": lambda net, x: mean(net, x) + mean(net, F.max_pool1d(x.permute(1, 2, 0), 2, 7).permute(2, 0, 1)),
+    "late range": lambda net, x: mean(net, x) + sum(1.0 for _ in range(13, len(x))),
+    "padding": lambda net, x: mean(net, x) + len([0] * (8 - len(x))),
+    "table": lambda net, x: mean(net, x) * GAINS[len(x)],
+    "on a record": on_a_record,
     "chunks": lambda net, x: torch.stack([part.mean(0) for part in torch.stack(net.spikes(x)).split(13)]),
 }
 

@@ -83,6 +83,27 @@ def test_an_error_of_the_users_is_raised_after_its_effects_happened_once():
     assert calls == [True]
 
 
+def test_an_error_that_only_a_later_call_meets_is_the_users_to_catch():
+    def picked(net, y):
+        try:
+            return y.index_select(0, net.index)
+        except IndexError:
+            return y[:1] * 0
+
+    pair = Pair(lambda: Net(after=picked), "auto")
+    pair.change(lambda net: setattr(net, "index", torch.tensor([2])))
+    pair.check(inputs()), pair.check(inputs())
+    pair.change(lambda net: net.index.fill_(99))
+    with warnings.catch_warnings(action="ignore"):
+        pair.check(inputs())
+
+
+@pytest.mark.filterwarnings("ignore:snn_rhythm runs:UserWarning")
+def test_a_branch_on_chance_stays_fair():
+    net = sr.compile(Net(after=lambda net, y: bool(torch.rand(()) + 0 * y.sum() > 0.5)))
+    assert 80 < sum(net(inputs(4)) for _ in range(200)) < 120
+
+
 def test_another_threads_draws_and_writes_are_left_alone():
     began, done, shared = threading.Event(), threading.Event(), {"drawn": None}
 
@@ -112,6 +133,21 @@ def test_a_long_recording_drops_its_activations(monkeypatch, after):
     pair = Pair(lambda: Net(after=after), "auto" if after is with_noise_from_python else "fused")
     pair.check(inputs(30))
     assert False in kept
+
+
+def test_a_layer_that_begins_after_the_dropping_has(monkeypatch):
+    def second_layer(net, y):
+        mem = net.later.reset_mem()
+        return with_noise_from_python(net, torch.stack([mem := net.later(each, mem)[1] for each in y]))
+
+    def make():
+        net = Net(after=second_layer)
+        net.later = snn.Leaky(0.8, 0.4)
+        return net
+
+    monkeypatch.setattr(activations, "BUDGET", 200_000)
+    with pytest.warns(UserWarning, match="random"):
+        Pair(make, "auto").check(inputs(30))
 
 
 def test_under_checkpointing():

@@ -187,12 +187,13 @@ def test_a_stateful_layer_starts_afresh_in_a_sequential_and_after_a_reset(kind, 
     own = nn.Sequential(neuron.IFNode(), STATEFUL[kind]())
     torch.manual_seed(1)
     expected = run(own, X, mode)
+    sr.reset(own)
+    run(own, X, mode)
     net = sr.Sequential(*own, engine=engine)  # It comes with the state that the call above has left.
     for _ in range(3):
         torch.manual_seed(1)
         torch.testing.assert_close(net(X), expected)
     with pytest.raises(sr.UnsupportedNeuronError, match="a stream's state cannot carry"):
-        net.engine = "reference"
         net.stream(X, net.stream(X)[1])
     assert own[1].step_mode == mode
     own(X if mode == "m" else X[0])

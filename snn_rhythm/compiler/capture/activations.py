@@ -29,6 +29,10 @@ def saved_bytes(node: Node) -> int:
     return (sum(sizes) + _BYTES_OF_A_NODE * bool(sizes)) * (2 if isinstance(node, NeuronStep) else 1)
 
 
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 class Activations:
     """The operations of one call in their order, and what autograd saved for them.
 
@@ -65,6 +69,11 @@ class Activations:
     def close(self) -> None:
         """Drop no more."""
         self._hooks.close()
+
+    def suspended(self) -> AbstractContextManager[Any]:
+        """Return a context for the compiler's own runs, whose tensors are neither counted nor dropped."""
+        is_dropping = self._first_dropped is not None
+        return torch.autograd.graph.saved_tensors_hooks(_itself, _itself) if is_dropping else nullcontext()
 
     def as_recorded(self) -> AbstractContextManager[Any]:
         """Return a context in which running the tape again keeps its activations only if the recording could."""

@@ -18,6 +18,8 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _BRANCH = re.compile(r"COMPARE_OP|CONTAINS_OP|UNARY_NOT|.*JUMP.*IF_(TRUE|FALSE).*")
 _ROUNDING = frozenset(["min", "max", "abs", "int", "round", "bool", "divmod", "pow", "math", "np", "numpy", "get"])
 _CUTTING = ("zip", "islice", "deque", "map")
+_DOTTED_FIELD = re.compile(r"\{\w*\.[A-Za-z_]")
+"""With such a string, `format` reads an attribute."""
 _FILLERS = ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL")
 
 
@@ -38,6 +40,8 @@ class Line:
     loads: list[tuple[str, Use]] = field(default_factory=list)
     """The names of attributes, and of variables of enclosing functions."""
     stores: set[str] = field(default_factory=set)
+    assignments: set[str] = field(default_factory=set)
+    """Those of the stores that do more than add to what was there."""
     globals: list[list[str]] = field(default_factory=list)
     """Each global that it reads, followed by the attributes that it takes from that in turn."""
     stored_globals: set[str] = field(default_factory=set)
@@ -47,7 +51,7 @@ class Line:
     """The variables of which it may touch any attribute. None stands for an object that is not known."""
     has_jumps: bool = False
     decides: bool = False
-    """Whether it branches, compares, slices, or does more with numbers than add, multiply and divide."""
+    """Whether it branches, compares, slices, looks up, or does more with numbers than add, multiply or divide."""
     measures: bool = False
     """Whether the lengths of its tensors may matter to it without its asking them."""
     has_slices: bool = False
@@ -90,6 +94,9 @@ def lines_of(code: types.CodeType, first_line: int) -> dict[int | None, Line]:
             line.loads += [] if at in chained else [(name, _use(steps, at))]
         elif step.opname in ("STORE_ATTR", "DELETE_ATTR", "STORE_DEREF", "DELETE_DEREF"):
             line.stores.add(name)
+            line.assignments.update([name] * (steps[at - 2].argrepr not in ("+=", "-=")))
+        elif step.opname == "LOAD_CONST" and isinstance(name, str) and _DOTTED_FIELD.search(name):
+            line.reflected.add(None)
         elif step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             line.stored_globals.add(name)
         elif step.opname == "IMPORT_NAME":
@@ -123,10 +130,25 @@ def _note_decision(steps: list[dis.Instruction], at: int, line: Line) -> None:
     name = step.argval if step.opcode in dis.hasname else None
     has_bounds = "SLICE" in step.opname and [each.argrepr for each in steps[at - 2 : at]] != ["None", "None"]
     is_cut = has_bounds or name in _CUTTING or (isinstance(step.argval, slice) and step.argval != slice(None))
-    is_linear = step.opname != "BINARY_OP" or step.argrepr.rstrip("=") in ("+", "-", "*", "/", "@", "[]")
-    line.decides |= is_cut or not is_linear or name in _ROUNDING or bool(_BRANCH.fullmatch(step.opname))
+    # A difference may be negative, and then gives an empty range or list, as a late start does.
+    is_linear = step.opname != "BINARY_OP" or step.argrepr.rstrip("=") in ("+", "*", "/", "@", "[]")
+    is_lookup = (step.opname == "BINARY_SUBSCR" or step.argrepr == "[]") and not _is_constant(steps[at - 1])
+    starts_late = name == "range" and _starts_late(steps[at:])
+    is_branch = name in _ROUNDING or bool(_BRANCH.fullmatch(step.opname))
+    line.decides |= is_cut or not is_linear or is_lookup or starts_late or is_branch
     line.measures |= name in (*_CUTTING, "len")
     line.has_slices |= is_cut
+
+
+def _is_constant(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+
+
+def _starts_late(steps: list[dis.Instruction]) -> bool:
+    """Return whether the call of `range` that begins here may start after 1, or has a stride."""
+    call = next((step for step in steps if step.opname == "CALL" and _span(step)[0] == _span(steps[0])[0]), None)
+    starts_early = _is_constant(steps[1]) and steps[1].argval in (0, 1)
+    return call is None or not (call.arg == 1 or (call.arg == 2 and starts_early))
 
 
 def _sink(steps: list[dis.Instruction], at: int) -> tuple[Use | None, str] | None:
@@ -164,7 +186,8 @@ def _note_reflection(steps: list[dis.Instruction], at: int, line: Line) -> bool:
     subject, *others = (steps[at + each] for each in ends)
     if others and others[0].opname == "LOAD_CONST" and not isinstance(subject.argval, tuple):
         line.loads.append((others[0].argval, Use.READ))
-        line.stores.update([others[0].argval] * (steps[at].argval in ("setattr", "delattr")))
+        for names in (line.stores, line.assignments) * (steps[at].argval in ("setattr", "delattr")):
+            names.add(others[0].argval)
         return True
     line.reflected.add(_variable(subject))
     return True

@@ -17,7 +17,7 @@ from snn_rhythm.compiler.ir.nodes import Call, NeuronStep, Node, Place, Reduce, 
 from snn_rhythm.compiler.ir.ops import Kind
 from snn_rhythm.compiler.ir.values import Carried, Value, is_varying
 from snn_rhythm.conventions import AttributeAdapter
-from snn_rhythm.gating.registry import adapter_for, named_neurons
+from snn_rhythm.gating.registry import adapter_for, named_neurons, reset_state, stateful_layers
 from snn_rhythm.sequence.layers import FoldTime, Pool
 from snn_rhythm.sequence.stage import Stage, has_hooks
 from snn_rhythm.support import private
@@ -71,6 +71,8 @@ class ChainCapture:
         layer = stage.layer
         if has_hooks(layer):
             raise Refusal("it has hooks, which must see every step", "Remove them while you train.", "")
+        if any(stateful_layers(layer)):  # Each call starts afresh, and so must the trial.
+            reset_state(layer)
         if isinstance(layer, Pool):
             piece = self._pooled(layer)
         elif len(self._piece.outputs) > 1 or isinstance(layer, FoldTime):

@@ -1,23 +1,27 @@
 """Notes the numbers that a call's deciding lines see, which show whether it would go otherwise at another length."""
 
+import functools
+import itertools
+import operator
 import types
 from typing import Any
 
 from torch import Tensor
 
 from snn_rhythm.compiler.capture.bytecode import Line
+from snn_rhythm.compiler.capture.tables import attributes_of
 
-_MOST_ITEMS = 16
+_MOST_ITEMS, _DEEPEST = 16, 3
 
 
 class Decisions:
-    """A line *decides* if it branches, compares, slices, or does more with numbers than add, multiply and divide."""
+    """A line *decides* if it branches, compares, slices, looks up, subtracts or rounds."""
 
     def __init__(self) -> None:
         self.seen: set[tuple[Any, Any]] = set()
         """Each such line, with numbers that it has seen."""
         self.has_cuts = False
-        """Whether a line has sliced or zipped. That may do nothing at one length and something at another."""
+        """Whether a line has sliced, zipped or raised. That may do nothing at one length and something at another."""
         self._running: dict[int, Any] = {}
 
     def begin(self, line: Line, frame: types.FrameType) -> None:
@@ -25,7 +29,8 @@ class Decisions:
         key = self._running[id(frame)] = frame.f_code, frame.f_lineno
         variables = frame.f_locals
         self.has_cuts |= line.has_slices
-        self.seen.add((key, tuple([_numbers(variables.get(name), line) for name in line.variables])))
+        values = [*map(variables.get, line.variables), *(frame.f_globals.get(names[0]) for names in line.globals)]
+        self.seen.add((key, tuple([_numbers(value, line) for value in values])))
 
     def end(self, frame: types.FrameType) -> None:
         """Note that a frame has gone on to another line."""
@@ -37,13 +42,21 @@ class Decisions:
             self.seen.add((self._running[id(frame)], _numbers(value, Line())))
 
 
-def _numbers(value: Any, line: Line) -> Any:
+def _numbers(value: Any, line: Line, depth: int = 0) -> Any:
     if isinstance(value, int | float | range):
         return value
     if isinstance(value, Tensor):
         return value.shape if line.measures else None
+    if depth == _DEEPEST:
+        return None
     if isinstance(value, dict | list | tuple):
-        items = [*value.values()] if isinstance(value, dict) else value
-        numbers = tuple([each for each in items[:_MOST_ITEMS] if isinstance(each, int | float)])
-        return numbers, len(value) * (line.measures or line.has_slices)
-    return None
+        items = itertools.islice(type(value).values(value) if isinstance(value, dict) else value, _MOST_ITEMS)
+        numbers = [_numbers(item, line, depth + 1) for item in items if not isinstance(item, Tensor)]
+        return tuple(filter(_is_telling, numbers)) + (len(value),) * (line.measures or line.has_slices) or None
+    names = [name for name, _ in line.loads] + [name for chain in line.globals for name in chain[1:]]
+    tables = attributes_of(value) if names and not isinstance(value, types.ModuleType) else ()
+    numbers = [_numbers(table[name], line, depth + 1) for table in tables for name in names if name in table]
+    return tuple(filter(_is_telling, numbers)) or None
+
+
+_is_telling = functools.partial(operator.is_not, None)

@@ -10,9 +10,10 @@ from snn_rhythm.compiler.ir.values import Env, Value
 
 
 class SourceEdits:
-    """An edit of a source that nothing has read yet is *leading*: a plan makes it for real, before all else.
+    """An edit of a source that nothing has read yet, by numbers or by other sources, is *leading*.
 
-    Any other edit becomes a new value in the graph, which is written to the source when the call ends.
+    A plan makes it for real, before all else. Any other edit becomes a new value in the graph, which is written to the
+    source when the call ends.
     """
 
     def __init__(self, sources: Sources) -> None:
@@ -29,7 +30,9 @@ class SourceEdits:
             original = self._sources.objects[source]
             if source not in self.before_call:
                 self.before_call[source] = original.detach().clone()
-            if len(node.operands) == 1 and not binding.memory.was_read:
+            others = [value for value in node.inputs if value is not binding.value]
+            is_given = all(value in self._sources.objects and value not in self.before_call for value in others)
+            if is_given and not binding.memory.was_read:
                 return True
             if tensor is not original:
                 raise Refusal("it edits a tensor from outside through a view", "Assign the result instead.")

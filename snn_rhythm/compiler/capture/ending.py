@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 import types
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,18 +76,24 @@ class EndingBuilder:
 
     def _add_writes(self) -> None:
         reach, recorder, again = self._reach, self._recorder, self.ending.is_recorded_call
+        accumulated = [table.before[key] for table in reach.tables.values() for key in table.accumulated]
+        histories = Counter(id(before) for before in accumulated if type(before) is list)
+        if max(histories.values(), default=0) > 1:
+            raise Refusal("it appends to one list by two names", "Use one of them.", "")
         for table in [*reach.tables.values()]:
             for key in table.accumulated:
                 before, now = table.before[key], table.contents.get(key)
                 if type(before) is list and (items := reach.history_of(before)):
-                    self._add(_append, table, key, [self._kept(key, item) for item in items], again)
+                    self._add(_append, table, key, [self._kept(table, key, item) for item in items], again)
                 elif (terms := self._terms(key, before, now)) is not None:
                     table.counted.add(key)
                     self._add(_count, table, key, terms, again)
             if keys := [key for key in reach.written(table) if key not in table.counted]:
                 if any(isinstance(each, Tensor) and vars(each) is table.contents for each in reach.objects.values()):
                     raise Refusal(f"it sets {keys[0]} on a tensor", "Keep it on a module.", "")
-                self._add(_write, table, keys, [self._kept(key, table.contents.get(key, ABSENT)) for key in keys])
+                self._add(
+                    _write, table, keys, [self._kept(table, key, table.contents.get(key, ABSENT)) for key in keys]
+                )
         for neuron, stepper in self._interceptor.steppers.items():
             if keys := [name for name in stepper.scratch if name in vars(neuron)]:
                 values = [vars(neuron)[key] for key in keys]
@@ -103,11 +109,11 @@ class EndingBuilder:
         for source, tensor in recorder.edits.after_reading().items():
             self._add(_overwrite, source, self._output(tensor), self._number(tensor), again)
 
-    def _kept(self, attribute: str, value: Any) -> Any:
+    def _kept(self, table: Table, attribute: str, value: Any) -> Any:
         """Return the template of what an attribute holds, which may be a number that was read from a tensor."""
         if id(value) not in self._numbers:
             return self._template(value)
-        if self._reach.loaded.get(attribute) is not Use.READ:
+        if self._reach.loaded.get(attribute) is not Use.READ and not table.is_open:
             self._unused.discard(attribute)
         return self._converted(self._numbers[id(value)])
 
@@ -116,8 +122,11 @@ class EndingBuilder:
         kept = [each for each in self._recorder.kept_numbers if each[:2] == (Use.COUNT, attribute)]
         if not kept:
             return [now - before] if type(before) is type(now) is int and now != before else None
+        # The terms are known only by the attribute's name.
+        owners = sum(table.is_attributes and attribute in table.before for table in self._reach.tables.values())
         if (
-            type(now) not in (int, float)
+            owners > 1
+            or type(now) not in (int, float)
             or functools.reduce(operator.add, (each.number for each in kept), before) != now
         ):
             return None

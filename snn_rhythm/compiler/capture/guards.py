@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from operator import attrgetter, getitem, is_, itemgetter
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from snn_rhythm.compiler.capture.objects import BY_VALUE, CONTAINERS
 from snn_rhythm.compiler.capture.refusal import Refusal
+from snn_rhythm.compiler.capture.tables import Accessors
 from snn_rhythm.support import private
 
 _MOST_ITEMS, _MOST_BYTES = 20_000, 1 << 20
-_TENSOR = object()
+_TENSOR, _STATE_TYPES = object(), ({str}, {Tensor})
 
 
 class _Same:
@@ -37,8 +39,11 @@ def describe(value: Any, leaves: list[Any], visit: Callable[[Any], Any] | None =
 
     Tensors and mutable containers are appended to `leaves`. `visit` is shown each object, and returns what to describe.
     """
-    seen = value if visit is None else visit(value)
     kind = type(value)
+    if kind is dict and visit is None and ({*map(type, value)}, {*map(type, value.values())}) == _STATE_TYPES:
+        leaves += value, *value.values()  # This is a short cut for a stream, which describes its state at every step.
+        return kind, [*value], [_TENSOR] * len(value)
+    seen = value if visit is None else visit(value)
     if isinstance(value, Tensor):
         leaves.append(value)
         return _TENSOR
@@ -94,14 +99,17 @@ class Entry(NamedTuple):
 
 
 class Absence(NamedTuple):
-    """A table must have none of these `keys` or, if it `is_closed`, no others."""
+    """A table must have none of these `keys` or, if it has an `order`, no others."""
 
     table: Mapping[Any, Any]
     keys: frozenset[Any]
-    is_closed: bool
+    order: list[Any] | None
+    """The keys that must follow each other as they did."""
 
     def holds(self) -> bool:
-        return self.keys.issuperset(self.table) if self.is_closed else not any(map(self.table.__contains__, self.keys))
+        if self.order is None:
+            return not any(map(self.table.__contains__, self.keys))
+        return self.keys.issuperset(self.table) and [*filter({*self.order}.__contains__, self.table)] == self.order
 
 
 @dataclass
@@ -132,13 +140,14 @@ class Guards:
         described = [entry for entry in others if entry.leaves or _has_array(entry.value)]
         same = [entry for entry in others if not entry.leaves and not _has_array(entry.value)]
         self._arguments = assumed.arguments.description
-        self._same = _columns([entry[:3] for entry in same], 3)
+        self._same = _columns([entry[:3] for entry in same if not isinstance(entry.table, Accessors)], 3)
+        held = [(*entry.table.places[entry.key], entry.value) for entry in same if isinstance(entry.table, Accessors)]
+        self._held = _columns(held, 3)
         self._tensors = _columns([entry[:2] for entry in tensors], 2)
-        self._described, self._entries = (
-            [(*entry[:2], entry.description) for entry in each] for each in (described, same)
-        )
-        self._absences, self._sized = assumed.absences, [absence.table for absence in assumed.absences]
-        self._sizes: list[int] = []
+        self._described, self._entries = [(*entry[:2], entry.description) for entry in described], same
+        self._absences, self._keys = assumed.absences, list[Any]()
+        self._closed = [each.table for each in assumed.absences if each.order is not None]
+        self._open = [each.table for each in assumed.absences if each.order is None]
         self._typed_entries, self._classes = assumed.typed_entries, _columns(assumed.classes, 2)
         self._waves: Any = *_columns(assumed.waves, 2), Contents([table[name] for table, name in assumed.waves])
 
@@ -147,8 +156,10 @@ class Guards:
         places = {id(leaf): at for at, leaf in reversed([*enumerate([*leaves, *self._constants])])}
         used = {id(source) for source in assumed.sources}
         self._sources = _picker([places[id(source)] for source in assumed.sources])
-        self._aliases = [(places[id(leaf)], at) for at, leaf in enumerate(leaves) if id(leaf) in used]
-        self._aliases = [(a, b) for a, b in self._aliases if a != b]
+        aliases = [
+            (places[id(leaf)], at) for at, leaf in enumerate(leaves) if id(leaf) in used and places[id(leaf)] != at
+        ]
+        self._aliases = [*map(_picker, _columns(aliases, 2))] * bool(aliases)
         self._read = assumed.read and (_picker([places[id(each)] for each in assumed.read]), Contents(assumed.read))
         # Of a tensor that no operation used, it matters only that it is one.
         traits = {id(entry.value): {"layout": entry.value.layout} for entry in tensors} | assumed.traits
@@ -166,30 +177,34 @@ class Guards:
             leaves = self._leaves(arguments)
             if leaves is None or any([*map(get, pick(leaves))] != expected for get, pick, expected in self._traits):
                 return None
-        except (Refusal, KeyError, AttributeError):  # Something has grown too large, is gone, or is no tensor any more.
+        except (Refusal, KeyError, AttributeError, ValueError):  # Something is too large, gone, or of another kind.
             return None
-        if self._aliases and any(leaves[a] is not leaves[b] for a, b in self._aliases):
+        if self._aliases and not all(map(is_, self._aliases[0](leaves), self._aliases[1](leaves))):
             return None
         if self._read:
             tensors = self._read[0](leaves)
-            if not self._read[1].hold(tensors, by_version=not all(tensor.is_cpu for tensor in tensors)):
+            # Comparing waits for a card. That is spared for whole numbers, such as snnTorch's choice of reset.
+            is_spared = not all(each.is_cpu for each in tensors) and not any(map(torch.is_floating_point, tensors))
+            if not self._read[1].hold(tensors, by_version=is_spared):
                 return None
         tables, names, waves = self._waves  # A rhythm's buffers count edits through `.data` too.
         return self._sources(leaves) if waves.hold([*map(getitem, tables, names)], by_version=True) else None
 
     def _leaves(self, arguments: Any) -> list[Any] | None:
         leaves: list[Any] = []
-        tables, keys, objects = self._same
-        if (self._arguments and describe(arguments, leaves) != self._arguments) or [
-            *map(type, self._classes[0])
-        ] != self._classes[1]:
+        (tables, keys, objects), (owners, names, held) = self._same, self._held
+        if self._arguments and describe(arguments, leaves) != self._arguments:
             return None
-        if not all(map(is_, map(getitem, tables, keys), objects)) and _first_changed(self._replaced(), []) is not None:
+        if [*map(type, self._classes[0])] != self._classes[1]:
             return None
-        if (sizes := [*map(len, self._sized)]) != self._sizes:
+        found = chain(map(getitem, tables, keys), map(object.__getattribute__, owners, names))
+        if not all(map(is_, found, chain(objects, held))) and _first_changed(self._replaced(), []) is not None:
+            return None
+        newest = map(next, map(reversed, self._open), repeat(None))  # type: ignore[arg-type]
+        if (keys := [*map(len, self._open), *newest, *map(tuple, self._closed)]) != self._keys:
             if not all(map(Absence.holds, self._absences)):
                 return None
-            self._sizes = sizes
+            self._keys = keys
         if self._typed_entries and any(type(table[key]) not in kinds for table, key, kinds in self._typed_entries):
             return None
         leaves += map(getitem, *self._tensors)
@@ -197,7 +212,7 @@ class Guards:
 
     def _replaced(self) -> list[tuple[Any, Any, Any]]:
         """Return the entries that hold another object now, which may yet be an equal one."""
-        return [entry for entry, old in zip(self._entries, self._same[2], strict=True) if entry[0][entry[1]] is not old]
+        return [(table, key, seen) for table, key, old, seen, _ in self._entries if table[key] is not old]
 
     def culprit(self, arguments: Any) -> str:
         """Name something that has changed, for a message."""

@@ -19,6 +19,7 @@ from snn_rhythm.compiler.capture.watch import Watch
 from snn_rhythm.compiler.ir.graph import Graph
 from snn_rhythm.compiler.ir.nodes import Node
 from snn_rhythm.compiler.ir.values import Value
+from snn_rhythm.gating.registry import adapters_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -51,6 +52,7 @@ class LoopCapture:
         owner = getattr(model, "__self__", model)
         if isinstance(owner, nn.Module):
             self.recorder.places.names = {id(vars(module)): name for name, module in owner.named_modules()}
+            self.watch.reach.host_caches.update(name for adapter in adapters_in(owner) for name in adapter.caches)
 
     def call(self, function: Callable[..., Any]) -> tuple[Any, CallTrace | Refusal]:
         """Call `function`, whose side effects happen as usual. Return its result, and its trace or why it has none."""

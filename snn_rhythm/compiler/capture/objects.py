@@ -48,7 +48,7 @@ _PURE_MODULES = frozenset(
 _IMPURE_BUILTINS = frozenset(["print", "input", "open", "exec", "eval", "breakpoint", "globals", "__import__"])
 _IMPURE_IN_NUMPY = re.compile(r"numpy\.random.*|.*\.(fromfile|memmap)")
 _PURE_IN_TORCH = re.compile(
-    r"torch\._C\._(nn|linalg|fft|special)\.\w+|torch(\._C)?\.(_?(is|has)_\w+|get_default_dtype|get_autocast\w*"
+    r"torch\._C\._(nn|linalg|fft|special|sparse)\.\w+|torch(\._C)?\.(_?(is|has)_\w+|get_default_dtype|get_autocast\w*"
     r"|_get_tracing_state|_log_api_usage_once|_disabled_torch_function_impl|\w*Tensor|_TensorMeta|tensortype|TensorBase|_FunctionBase|_LegacyVariableBase|Size|device|dtype"
     r"|finfo|iinfo)"
 )

@@ -39,6 +39,8 @@ class Reach:
         """Each mutable container and NumPy array, with a shallow copy of it."""
         self.loaded: dict[str, Use] = {}
         self.stored: set[str] = set()
+        self.host_caches: set[str] = set()
+        self._assigned: set[str] = set()
         self.functions: dict[int, list[types.FunctionType]] = {}
         """By the id of their code."""
         self.autograd_functions: dict[int, list[type]] = {}
@@ -82,10 +84,18 @@ class Reach:
 
     def load(self, name: str, use: Use = Use.READ) -> None:
         """Note that the call reads an attribute of this name."""
+        use = Use.READ if use is Use.COUNT and name in self._assigned else use
         if self.loaded.get(name) not in (use, Use.READ):
             self.loaded[name] = Use.READ if name in self.loaded else use
             for table in [table for table in self.tables.values() if table.is_attributes]:
                 self.read(table, name, self.loaded[name])
+
+    def assign(self, names: Iterable[str]) -> None:
+        """Note that the call sets attributes of these names, which are then no mere counters."""
+        for name in names:
+            self._assigned.add(name)
+            if self.loaded.get(name) is Use.COUNT:
+                self.load(name)
 
     def read(self, table: Table, key: Any, use: Use = Use.READ) -> Any:
         """Guard one key, unless the call has already replaced its value. Return that value."""
@@ -159,7 +169,8 @@ class Reach:
             table.is_open = True
             for key in [*table.before]:
                 is_internal = key in private.MODULE_INTERNALS or str(key).startswith("__")
-                if not (is_internal and table.is_attributes) or key == "training":
+                is_cache = table.owner is not None and f"{table.owner.__name__}.{key}" in self.host_caches
+                if not (is_cache or (is_internal and table.is_attributes)) or key == "training":
                     self.read(table, key)
 
     def _visit(self, value: Any) -> Any:
@@ -252,6 +263,8 @@ class Reach:
             self._meet_module(value)
         else:
             self._add_attributes(value, tables.attributes_of(value))
+            if isinstance(value, types.SimpleNamespace):  # Comparing or printing one reads all of it, in C.
+                self.reflect(value)
         self.add(cls)
 
     def _meet_module(self, module: nn.Module) -> None:
@@ -270,6 +283,7 @@ class Reach:
                 self.read(table, name)
         if is_steppable:
             self.neurons.append(module)
+            self.host_caches.update(adapter_for(module).caches)
             if self.on_neuron is not None:
                 self.on_neuron(module)
         elif any(objects.is_trusted(cls.__module__) and not hasattr(cls, "is_view") for cls in type(module).__mro__):
@@ -348,9 +362,10 @@ class Reach:
             for key in (unchanged & table.before.keys()) - table.read - table.accumulated:
                 self._guard(table, key)
             if table.is_open:
-                absences.append(Absence(table.contents, frozenset([*table.before, *written, *table.ignored]), True))
+                order = [key for key in table.before if key not in {*written, *table.ignored, *table.stored}]
+                absences.append(Absence(table.contents, frozenset([*table.before, *written, *table.ignored]), order))
             elif absent := (table.read | unchanged) - table.before.keys():
-                absences.append(Absence(table.contents, frozenset(absent), False))
+                absences.append(Absence(table.contents, frozenset(absent), None))
         absences = [each for each in absences if isinstance(each.table, dict | types.MappingProxyType)]
         waves = [(private.buffers_of(rhythm), name) for rhythm in self._rhythms for name in Rhythm.WAVES]
         entries = [*self._entries.values()]

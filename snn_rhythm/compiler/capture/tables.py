@@ -15,7 +15,7 @@ class Table:
     """
 
     def __init__(self, contents: Mapping[Any, Any], owner: type | None = None) -> None:
-        self.contents, self.before, self._owner = contents, dict(contents), owner
+        self.contents, self.before, self.owner = contents, dict(contents), owner
         self.is_attributes = False
         """Whether any attribute's name may refer to it. A module's globals are otherwise named one by one."""
         self.is_open = False
@@ -32,7 +32,7 @@ class Table:
         """Those of the counters to which a plan adds."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Table) and (other._owner or other.contents) is (self._owner or self.contents)
+        return isinstance(other, Table) and (other.owner or other.contents) is (self.owner or self.contents)
 
     def changed(self, keys: Any, since: Mapping[Any, Any] | None = None) -> list[Any]:
         """Return those of `keys`, or of all keys if it is open, that hold another object than before, or `since`."""
@@ -44,31 +44,31 @@ class Table:
         """Set a key, or delete it if `value` is `ABSENT`."""
         contents: Any = self.contents
         if value is not ABSENT:
-            contents.__setitem__(key, value) if self._owner is None else setattr(self._owner, key, value)
+            contents.__setitem__(key, value) if self.owner is None else setattr(self.owner, key, value)
         elif key in contents:
-            contents.__delitem__(key) if self._owner is None else delattr(self._owner, key)
+            contents.__delitem__(key) if self.owner is None else delattr(self.owner, key)
 
 
-class _Accessors(MutableMapping[str, Any]):
+class Accessors(MutableMapping[str, Any]):
     """Attributes of several objects, each of which may be unset."""
 
     def __init__(self, places: dict[str, tuple[Any, str]]) -> None:
-        self._places = places
+        self.places = places
 
     def __getitem__(self, key: str) -> Any:
         try:
-            return object.__getattribute__(*self._places[key])
+            return object.__getattribute__(*self.places[key])
         except (AttributeError, ValueError):
             raise KeyError(key) from None
 
     def __setitem__(self, key: str, value: Any) -> None:
-        object.__setattr__(*self._places[key], value)
+        object.__setattr__(*self.places[key], value)
 
     def __delitem__(self, key: str) -> None:
-        object.__delattr__(*self._places[key])
+        object.__delattr__(*self.places[key])
 
     def __iter__(self) -> Iterator[str]:
-        return (key for key in self._places if key in self)
+        return (key for key in self.places if key in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -77,13 +77,13 @@ class _Accessors(MutableMapping[str, Any]):
 def closure_of(function: types.FunctionType) -> Mapping[str, Any]:
     """Return the variables that a function takes from those that enclose it."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return _Accessors({name: (cell, "cell_contents") for name, cell in cells})
+    return Accessors({name: (cell, "cell_contents") for name, cell in cells})
 
 
 def definition_of(function: types.FunctionType) -> Mapping[str, Any]:
     """Return a function's code and default arguments, which reloading a module can replace."""
     has = {"__code__": True, "__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    return _Accessors({name: (function, name) for name, value in has.items() if value})
+    return Accessors({name: (function, name) for name, value in has.items() if value})
 
 
 def attributes_of(value: Any) -> list[Mapping[str, Any]]:
@@ -91,4 +91,4 @@ def attributes_of(value: Any) -> list[Mapping[str, Any]]:
     members = (item for cls in type(value).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items())
     slots = {name: (value, name) for name, member in members if isinstance(member, types.MemberDescriptorType)}
     own = [object.__getattribute__(value, "__dict__")] if type(value).__dictoffset__ else []
-    return [*own, _Accessors(slots)] if slots else own
+    return [*own, Accessors(slots)] if slots else own

@@ -29,7 +29,9 @@ def trial(
     """
     recorder = Recorder(watch, sources, is_trial=True, outer=outer)
     with ExitStack() as stack:
-        stack.enter_context(outer.pausing() if outer else ExitStack())
+        if outer is not None:
+            stack.enter_context(outer.pausing())
+            stack.enter_context(outer.activations.suspended())
         stack.enter_context(private.heeding_torch_functions())
         changes = stack.enter_context(watch.reach.undoing())
         stack.callback(recorder.edits.undo)

@@ -131,7 +131,9 @@ class Watch:
             number = frame.f_lineno
             if deciding and event != "exception":
                 decisions.end(frame)
-            if event == "return":
+            if event == "exception":
+                decisions.has_cuts |= argument[0] not in (StopIteration, GeneratorExit, AttributeError)
+            elif event == "return":
                 decisions.receive(frame.f_back, argument)
             elif event == "line" and not self.muted:
                 if number in deciding:
@@ -149,6 +151,7 @@ class Watch:
         if line.unknown:
             raise Refusal(f"this Python has an instruction, {line.unknown}, that is not known", "Upgrade snn_rhythm.")
         reach.stored |= line.stores
+        reach.assign(line.assignments)
         for name, use in line.loads:
             reach.load(name, use)
         for names in line.globals:
@@ -165,6 +168,8 @@ class Watch:
 
     def _read_global(self, table: Table, names: list[str], builtins: dict[str, Any]) -> None:
         """Read `a.b.c`. An attribute of a module is known exactly, and so need not be looked for in other objects."""
+        if f"{table.contents.get('__name__')}.{names[0]}" in self.reach.host_caches:
+            return
         if names[0] not in table.contents:
             self.reach.add(builtins.get(names[0]))
         while len(names) > 1 and isinstance(module := table.contents.get(names[0]), types.ModuleType):

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from snn_rhythm.compiler.ir.nodes import Call, Check, Dynamics, Edit, NeuronStep, Node, Reduce, Slice, Stack
+from snn_rhythm.compiler.ir.nodes import Call, Check, Dynamics, Edit, NeuronStep, Node, Reduce, Slice, Stack, is_call
+from snn_rhythm.compiler.ir.ops import Kind
 from snn_rhythm.compiler.ir.values import Carried, Value
 
 _KINDS = (Call, Edit, Check, NeuronStep, Reduce, Slice, Stack)
@@ -28,8 +29,8 @@ class Graph:
         return Counter([*inputs_of(self.nodes), *self.outputs])
 
     def with_nodes(self, nodes: list[Node]) -> "Graph":
-        """Return the graph with these nodes, less those that neither an output nor a check needs."""
-        checks = [node for node in nodes if type(node) is Check]
+        """Return the graph with these nodes, less those that neither an output, a check nor a random draw needs."""
+        checks = [node for node in nodes if type(node) is Check or (node.is_random and not is_call(node, Kind.DROPOUT))]
         needed = {*needed_for([*self.outputs, *inputs_of(checks)], nodes), *checks}
         return replace(self, nodes=[node for node in nodes if node in needed])
 

@@ -280,7 +280,8 @@ class Stack(Node):
     axis: int
 
     def _compute(self, lookup: Lookup) -> Sequence[Any]:
-        return (lookup(self.sequence).movedim(0, self.axis).contiguous(),)
+        sequence = lookup(self.sequence)
+        return ((sequence.movedim(0, self.axis) if self.axis else sequence).contiguous(),)
 
 
 def is_call(node: Node | None, *kinds_or_ops: Kind | Op) -> bool:
@@ -322,13 +323,17 @@ def parts_of(returned: Any) -> list[Any]:
     return list(returned) if isinstance(returned, tuple | list) else [] if returned is None else [returned]
 
 
+_NESTED = frozenset([Carried, tuple, list, dict])
+
+
 def substitute(template: Any, lookup: Lookup) -> Any:
     """Return `template` with each operand replaced by what `lookup` gives for it."""
     kind = type(template)
     if kind is Value or kind is Carried:
         return lookup(template)
     if kind is tuple or kind is list:
-        return kind([lookup(item) if type(item) is Value else substitute(item, lookup) for item in template])
+        items = zip(template, map(type, template))  # noqa: B905
+        return kind([lookup(x) if own is Value else substitute(x, lookup) if own in _NESTED else x for x, own in items])
     if kind is dict:
         return {key: substitute(item, lookup) for key, item in template.items()}
     return template

@@ -117,6 +117,7 @@ _add(Kind.SELECT, "chunk split narrow select flip roll")
 _add(Kind.SELECT, "__getitem__", {"input": None, "index": None})
 _add(Kind.SELECT, "unbind", {"input": None, "dim": 0})
 _add(Kind.OTHER, "__setitem__", {"input": None, "index": None, "value": None}, is_in_place=True, is_singular=True)
+_add(Kind.OTHER, "detach", is_singular=True)
 _add(Kind.AUTOGRAD_FUNCTION, "apply", is_singular=True)
 _add(Kind.JOIN, "cat concat stack", {"tensors": None, "dim": 0})
 _add(Kind.REDUCTION, "sum mean max", {"input": None, "dim": None, "keepdim": False})
@@ -146,7 +147,7 @@ for _rank in (1, 2):
 ADDITIONS = _TABLE["add"], _TABLE["__radd__"]
 DIVISIONS = _TABLE["div"], _TABLE["__truediv__"]
 GET_ITEM, SET_ITEM, STACK, UNBIND = (_TABLE[name] for name in ("__getitem__", "__setitem__", "stack", "unbind"))
-MEAN, MAX = _TABLE["mean"], _TABLE["max"]
+MEAN, MAX, DETACH = _TABLE["mean"], _TABLE["max"], _TABLE["detach"]
 REARRANGEMENTS = frozenset([Kind.RESHAPE, Kind.PERMUTE, Kind.REPEAT, Kind.SELECT])
 PER_SAMPLE = frozenset([Kind.CONVOLUTION, Kind.MAX_POOL, Kind.AVERAGE_POOL, Kind.ADAPTIVE_POOL, Kind.BATCH_NORM])
 

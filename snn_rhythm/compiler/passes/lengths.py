@@ -2,7 +2,7 @@
 
 Python may depend on the length in any way, so two equal graphs prove nothing by themselves. It takes more:
 
-- No line that branches, or that does more than add and multiply, may have seen the length.
+- No line that branches, or that does more than add, multiply and divide, may have seen the length.
 - Every number in which the graphs differ must follow from the length in one of a few simple ways.
 - A slice may begin to cut at any length, so code that has one gets a graph only for the lengths between the two.
 - The shapes that PyTorch works out from the length are checked in every run.

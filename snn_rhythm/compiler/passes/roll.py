@@ -48,6 +48,15 @@ def rolled(trace: CallTrace) -> Graph:
         problems.append(_irregularity(graph.nodes, skipped))
         if problems[-1] is None:
             return graph
+    # What feeds back irregularly, but not through a neuron, can stay as it was recorded.
+    families = [*filter(_is_uniform, (family for group in groups for family in _families(group, lengths, 0, False)))]
+    roller = _Roller(nodes, families)
+    cycles = _irregular_cycles(roller.graph(trace.graph.outputs).nodes)
+    unrolled = {roller.firsts.get(node) for cycle in cycles for node in cycle}
+    if not any(isinstance(node, NeuronStep) for node in unrolled):
+        graph = _Roller(nodes, [family for family in families if family[0] not in unrolled]).graph(trace.graph.outputs)
+        if _irregularity(graph.nodes, 0) is None and any(isinstance(node, NeuronStep) for node in graph.nodes):
+            return graph
     raise problems[0] or NoLoop()
 
 
@@ -76,6 +85,8 @@ def _lengths(groups: list[list[Node]]) -> set[int]:
 
 
 def _families(group: list[Node], lengths: set[int], skipped: int, by_layer: bool) -> list[Family]:
+    if by_layer and skipped and all(len(group) % n and len(group) % (n - 1) for n in lengths):
+        group = group[1:]  # Loops that start from the same zeros share their first step.
     fits = [(turns, n - skipped) for n in sorted(lengths, reverse=True) for turns in (n, n - skipped) if turns]
     turns, steps = next(((turns, steps) for turns, steps in fits if len(group) % turns == 0), (0, 0))
     if len(group) in lengths:
@@ -116,11 +127,14 @@ class _Roller:
                 self._members |= {value: _Member(sequence, step, len(values)) for step, value in enumerate(values)}
         self._nodes: list[Node] = []
         self._made: dict[Any, tuple[Value, ...]] = {}
+        self.firsts: dict[Node, Node] = {}
+        """For each rolled node, the first of its family."""
 
     def graph(self, outputs: list[Value]) -> Graph:
         for node in self._recorded:
             if node in self._families:
                 self._nodes.append(self._rolled(self._families[node]))
+                self.firsts[self._nodes[-1]] = node
             elif node not in self._in_family:
                 self._nodes.append(self._loose(node))
         return Graph([], [*map(self._single, outputs)]).with_nodes(self._nodes)
@@ -228,14 +242,16 @@ def _spread(given: Tensor, times: list[int], steps: int) -> tuple[Tensor, Tensor
     return spread, is_given.expand(-1, given.shape[1], *[-1] * (given.ndim - 2))
 
 
+def _irregular_cycles(nodes: list[Node]) -> list[list[Node]]:
+    cycles = filter(feeds_back, ordered_groups(nodes))
+    return [cycle for cycle in cycles if cycle[0].steps is None or len({node.steps for node in cycle}) > 1]
+
+
 def _irregularity(nodes: list[Node], skipped: int) -> Refusal | None:
     remedy = "Let only the first step differ from the others."
-    for group in ordered_groups(nodes):
-        if feeds_back(group) and (group[0].steps is None or len({node.steps for node in group}) > 1):
-            line = next((node.place.line for node in group if node.steps is None and node.place.line), "")
-            return Refusal(
-                "what feeds back to the next step is not computed in the same way at every step", remedy, line
-            )
+    if cycles := _irregular_cycles(nodes):
+        line = next((node.place.line for node in cycles[0] if node.steps is None and node.place.line), "")
+        return Refusal("what feeds back to the next step is not computed in the same way at every step", remedy, line)
     loose = [node for node in nodes if node.steps is None and isinstance(node, NeuronStep)]
     counts = Counter(node.dynamics for node in loose)
     lines = [node.place.line for node in loose if counts[node.dynamics] > 1 + skipped]

@@ -5,6 +5,7 @@ will do. Where the two differ, the fast side is run again with its inputs nudged
 rounding. That flips the same spikes, and so shows how large a difference rounding can explain.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -52,12 +53,15 @@ def disagreement(
     exist = [each is not None for each in their_gradients] if can_differentiate else reaches(theirs, leaves)
     if any(gradient is not None and not exists for gradient, exists in zip(our_gradients, exist, strict=True)):
         return "the set of tensors that get a gradient differs"
-    nudged: list[tuple[list[Tensor], Gradients]] = []
+    reruns: list[tuple[list[Tensor], Gradients]] = []
     for side, (name, tolerance) in enumerate([("results", _VALUES), ("gradients", _GRADIENTS)]):
         for at, pair in enumerate(zip((ours, our_gradients)[side], (theirs, their_gradients)[side], strict=True)):
             if not (error := _distance(*pair)) <= tolerance * _distance(None, pair[1]):
-                nudged = nudged or [outcome(each) for each in _nudged(env)]
-                if not error <= _MARGIN * max(_distance(each[side][at], pair[0]) for each in nudged):
+                # Rounding explains nothing in a computation that does not even repeat itself.
+                again, *nudged = reruns = reruns or [outcome(each) for each in (env, *_nudged(env))]
+                is_steady = _distance(again[side][at], pair[0]) <= tolerance * _distance(None, pair[1])
+                spread = max(_distance(each[side][at], pair[0]) for each in nudged)
+                if not (is_steady and error <= _MARGIN * spread < math.inf):
                     return f"its {name} differ"
     return ""
 
@@ -95,7 +99,7 @@ def _distance(ours: Tensor | None, theirs: Tensor | None) -> float:
     """Return the norm of the difference where `theirs` is finite. The plain loop computes off-steps too."""
     if theirs is None:
         return 0.0 if ours is None else _distance(None, ours)
-    theirs = theirs.detach().float()
+    theirs, ours = theirs.detach().to_dense().float(), None if ours is None else ours.to_dense()
     difference = (theirs if ours is None else theirs - ours.detach().float()).masked_fill(~theirs.isfinite(), 0)
     return torch.linalg.vector_norm(difference.cpu(), dtype=torch.float64).nan_to_num(torch.inf).item()
 

@@ -152,7 +152,7 @@ class _Planner:
     def _leave_dense_products(self) -> None:
         """Products and convolutions go back to PyTorch where it is the quicker, unless they feed back."""
         alone = {group[0] for group in self.groups if not feeds_back(group) and isinstance(group[0], Call)}
-        for nodes in kernels_of(self.groups, self.loops).values():
+        for _, nodes in kernels_of(self.groups, self.loops):
             circuit, stretch = self._circuit(nodes, self._parts(nodes)), Stretch(0, _STEPS_FOR_DUTY)
             for node in alone.intersection(nodes):
                 own = {wire for part in self.fragments[node].nodes for wire in outputs_of(part)}
@@ -185,9 +185,9 @@ class _Planner:
 
     def tasks(self) -> list[Task]:
         rounds, by_round = rounds_of(self.groups, self.loops), defaultdict[int, list[Task]](list)
-        for (number, loop), nodes in kernels_of(self.groups, self.loops).items():
+        for number, nodes in kernels_of(self.groups, self.loops):
             try:
-                segment = self._segment(nodes, backend_for(loop.device))
+                segment = self._segment(nodes, backend_for(self.loops[nodes[0]].device))
                 by_round[number].append(replace(segment, reach=verify(segment, self._known(segment))))
             except Exception as error:
                 self._leave(nodes, error)

@@ -12,7 +12,9 @@ from torch import Tensor
 from snn_rhythm.compiler.backends.protocol import Kernel
 from snn_rhythm.compiler.ir import draws
 from snn_rhythm.compiler.ir.circuit import Cell, Circuit
-from snn_rhythm.compiler.ir.nodes import NeuronStep, Node
+from snn_rhythm.compiler.ir.graph import inputs_of
+from snn_rhythm.compiler.ir.nodes import NeuronStep, Node, is_call
+from snn_rhythm.compiler.ir.ops import Kind
 from snn_rhythm.compiler.ir.schedule import Window, Windows
 from snn_rhythm.compiler.ir.values import Env, Value
 from snn_rhythm.compiler.lowering.fragments import LENGTH
@@ -110,9 +112,16 @@ class Segment:
         reach = [each for each in (self.reach or {}).values() if each]
         return [value for value in self.given if value.requires_grad and not all(value in each for each in reach)]
 
+    @functools.cached_property
+    def _adaptable(self) -> list[Value]:
+        """The settings, such as a threshold, that may be edited before the backward pass, and are cheap to copy."""
+        kept = {*self.circuit.tensors, *inputs_of(node for node in self.prelude if not is_call(node, Kind.POINTWISE))}
+        return [value for value in kept & self.owned.keys() if not value.requires_grad and str(value.device) == "cpu"]
+
     def _run_differentiably(self, env: Env, start: int) -> None:
         backward = _Backward(self, {value: env[value] for value in self.inputs if value.dtype is None})
         own, prunable = dict(env), [value for value in self._partly_reached if env[value].requires_grad]
+        own |= {value: env[value].clone() for value in self._adaptable}
         if prunable:
             own.update(zip(prunable, _Prune.apply(backward, prunable, *map(env.__getitem__, prunable)), strict=True))
         self._run_as_typed(own, start)

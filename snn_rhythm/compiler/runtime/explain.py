@@ -84,7 +84,7 @@ def _row(name: str, kind: str, verdicts: list[Verdict]) -> LayerPlan:
         return LayerPlan(name, kind, "fused", "changes nothing")
     telling = min(in_loop, key=lambda verdict: (not isinstance(verdict.node, NeuronStep), verdict.is_fused))
     if len(verdicts) == 1 and telling.node.steps is None and not telling.is_fused:
-        return LayerPlan(name, kind, "reference", "does not depend on the step, so PyTorch runs it once")
+        return LayerPlan(name, kind, "reference", "PyTorch runs it once, outside the loop")
     if telling.is_fused:
         return LayerPlan(name, kind, "fused", telling.reason)
     return LayerPlan(name, kind, "reference", telling.reason + telling.node.place.suffix)

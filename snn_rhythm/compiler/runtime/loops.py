@@ -1,5 +1,6 @@
 """One call of a module or function that holds its own loop over time: how it is planned, verified and run."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from snn_rhythm.compiler.passes import loops_of
 from snn_rhythm.compiler.passes.lengths import Lengths, Outline, for_any_length
 from snn_rhythm.compiler.passes.roll import NoLoop
 from snn_rhythm.compiler.planning.comparison import disagreement
-from snn_rhythm.compiler.planning.exposure import ExposedSteps, exposed_steps
+from snn_rhythm.compiler.planning.exposure import ExposedSteps, exposed_steps, separate_steps, with_separate_steps
 from snn_rhythm.compiler.planning.planner import plan_tasks
 from snn_rhythm.compiler.runtime.driver import PENDING, recording
 from snn_rhythm.compiler.runtime.explain import unfused_neuron
@@ -40,14 +41,16 @@ class LoopPlan(Plan):
 
     leading: list[Node] = field(default_factory=list)
     """The edits in place that come before all else."""
-    at_risk: list[Value] = field(default_factory=list)
-    """The sources that those edit, if a check may yet show that the plan does not hold."""
+    edited_first: list[Value] = field(default_factory=list)
+    """The sources that those edit. They are put back if the plan turns out not to hold."""
     overwritten: list[Value] = field(default_factory=list)
     """The sources that the ending edits. The graph reads copies, which a kernel may keep for its backward pass."""
-    has_checks: bool = False
+    coin: Refusal | None = None
+    """It becomes the plan's refusal once a check that depends on chance has failed: drawing again would be biased."""
     ending: Ending = field(default_factory=Ending)
     steps: int = 0
-    outline: Outline | None = None
+    outlines: list[Outline] = field(default_factory=list)
+    """Its own recording's and, if it is for many lengths, the other's."""
     lengths: Lengths | None = None
 
     def bind(self, arguments: Any) -> Env | None:
@@ -89,7 +92,10 @@ class LoopRequest:
         return steps / (_PLANNING_STEPS + _RECORDING_FACTOR * steps)
 
     def run(self, plan: LoopPlan, env: Env) -> Any:
-        before = [env[value].detach().clone() for value in plan.at_risk]
+        with private.ignoring_subclasses():
+            if plan.overwritten and _share_memory(plan.overwritten, env):
+                raise CheckFailed("it edits a tensor that shares its memory with another")
+            before = [(env[value], env[value].detach().clone()) for value in plan.edited_first]
         for node in plan.leading:
             node.run(env)
         with private.ignoring_subclasses():
@@ -97,13 +103,15 @@ class LoopRequest:
             env |= {value: tensor.clone() for value, tensor in originals.items()}
             try:
                 outputs = plan.compute(env)
-            except Exception as error:
-                if not plan.has_checks:
-                    raise
-                env |= originals
-                for value, values in zip(plan.at_risk, before, strict=True):
-                    env[value].data.copy_(values)
-                # A check may be what keeps the user's code from an operation that fails.
+            except Exception as error:  # The user's own code is to meet it: that may avoid it, or catch it.
+                is_from_a_hook = private.has_saved_tensor_hooks() and not isinstance(error, CheckFailed)
+                if is_from_a_hook or isinstance(error, torch.OutOfMemoryError | MemoryError):
+                    raise  # Checkpointing ends its second call with an error.
+                for tensor, values in before:
+                    tensor.data.copy_(values)
+                if isinstance(error, CheckFailed) and plan.coin is not None:
+                    plan.refusal = plan.coin
+                    return self.run_plainly()
                 raise error if isinstance(error, CheckFailed) else CheckFailed(str(error)) from error
             env |= originals
             return plan.ending.run(env, outputs)
@@ -171,17 +179,18 @@ class _Builder:
         plan, sources = self._plan, self._capture.sources
         graph, plan.ending, plan.leading = loops_of(trace, sources.objects), trace.ending, self._recorder.edits.leading
         plan.steps = max((node.steps for node in graph.nodes if isinstance(node.steps, int)), default=0)
-        plan.has_checks = _has_checks(graph)
+        plan.coin, plan.edited_first = _coin_of(graph), [*self._recorder.edits.before_call] * bool(plan.leading)
         plan.overwritten = [*self._recorder.edits.after_reading()]
-        plan.outline = Outline(_shapes(self._arguments), graph, trace.ending, trace.decisions, trace.has_cuts)
-        outlines = [other.outline for other in self._others if other.outline is not None and not sources.has_layout]
-        outlines.sort(key=plan.outline.distance_to, reverse=True)  # The plan may hold only between the two.
-        if general := next(filter(None, (for_any_length(plan.outline, other) for other in outlines)), None):
-            graph, plan.ending, plan.lengths = general
+        outline = Outline(_shapes(self._arguments), graph, trace.ending, trace.decisions, trace.has_cuts)
+        plan.outlines = [outline]
+        outlines = [each for other in self._others for each in other.outlines if not sources.has_layout]
+        outlines.sort(key=outline.distance_to, reverse=True)  # The plan may hold only between the two.
+        if found := next(((made, other) for other in outlines if (made := for_any_length(outline, other))), None):
+            graph, plan.ending, plan.lengths = found[0]
+            plan.outlines.append(found[1])
             timed = zip(_tensors(self._arguments), plan.lengths.shapes, strict=True)
             sources.timed = {id(tensor) for tensor, shape in timed if None in shape}
-        plan.has_checks |= general is not None
-        plan.at_risk = [*self._recorder.edits.before_call] * plan.has_checks
+        graph = with_separate_steps(graph)
         plan.take(graph, *plan_tasks(graph, Tracer(self._capture.watch, sources), is_brief=False))
         plan.unfused = unfused_neuron(plan.verdicts)
         if not any(verdict.is_fused for verdict in plan.verdicts):  # Replaying the loop would only add to its cost.
@@ -221,26 +230,40 @@ class _Builder:
         for at, (value, ours, theirs) in enumerate(zip(graph.outputs, outputs, trace.expected, strict=True)):
             if isinstance(ours, Tensor):
                 # The steps of one sequence share its memory, but do not overlap.
-                owner = producers[value] if is_call(producers.get(value), UNBIND) else private.memory_of(theirs)
-                if owners.setdefault(private.memory_of(ours), owner) != owner or owners.setdefault(id(ours), at) != at:
+                is_step = getattr(producers.get(value), "func", None) is separate_steps
+                owner = (
+                    producers[value] if is_step or is_call(producers.get(value), UNBIND) else private.memory_of(theirs)
+                )
+                is_shared = (
+                    owners.setdefault(private.memory_of(ours), owner) != owner or owners.setdefault(id(ours), at) != at
+                )
+                if is_shared or private.is_view(ours) > private.is_view(theirs):
                     plan.tasks.append(copy := Call((Value.like(value),), Tensor.clone, (value,)))
-                    plan.outputs[at], outputs[at] = copy.results[0], ours.clone()
-        for task in exposed_steps(graph):
+                    copy.run(env)
+                    plan.outputs[at], outputs[at] = copy.results[0], env[copy.results[0]]
+        for task in exposed_steps(graph, plan.outputs):
             plan.tasks.append(task)
             task.run(env)
-        for node in (*graph.nodes, *self._plan.outline.graph.nodes):  # type: ignore[union-attr]
+        for node in (*graph.nodes, *plan.outlines[0].graph.nodes):
             (node.draws or []).clear()
         return outputs
 
 
-def _has_checks(graph: Graph) -> bool:
-    """Return whether the graph has checks. Refuse one that tosses a coin, since a second toss would be no fair one."""
-    checks = [node for node in graph.nodes if isinstance(node, Check)]
-    for check in checks:
+def _share_memory(edited: list[Value], env: Env) -> bool:
+    memories = Counter(private.memory_of(each) for each in env.values() if isinstance(each, Tensor))
+    return any(memories[private.memory_of(env[value])] > 1 for value in edited)
+
+
+def _coin_of(graph: Graph) -> Refusal | None:
+    """Return a refusal if a check depends on chance, and raise it if that check is plainly the toss of a coin."""
+    refusal = None
+    for check in (node for node in graph.nodes if isinstance(node, Check)):
         before = needed_for(check.inputs, graph.nodes)
-        if any(node.is_random for node in before) and all(node.steps is None for node in before):
-            raise Refusal("Python branches on a random number", "Use torch.where.", check.place.line)
-    return bool(checks)
+        if any(node.is_random for node in before):
+            refusal = Refusal("Python branches on a random number", "Use torch.where.", check.place.line)
+            if all(node.steps is None for node in before):
+                raise refusal
+    return refusal
 
 
 def _why_nothing_fused(plan: LoopPlan) -> Refusal:
