@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     SELECT = "picks or moves entries"
     JOIN = "joins tensors"
     LINEAR = "maps the last axis linearly"
+    MATRIX_PRODUCT = "multiplies two matrices, or two stacks of them"
     ROUTED_LINEAR = "maps the last axis linearly onto several branches"
     EMBEDDING = "looks rows up by their numbers"
     CONVOLUTION = "convolves each sample"
@@ -121,6 +122,8 @@ _add(Kind.OTHER, "detach", is_singular=True)
 _add(Kind.AUTOGRAD_FUNCTION, "apply", is_singular=True)
 _add(Kind.JOIN, "cat concat stack", {"tensors": None, "dim": 0})
 _add(Kind.REDUCTION, "sum mean max", {"input": None, "dim": None, "keepdim": False})
+_add(Kind.MATRIX_PRODUCT, "matmul", {"input": None, "other": None})
+_add(Kind.MATRIX_PRODUCT, "mm", {"input": None, "mat2": None})
 _add(Kind.ROUTED_LINEAR, "routed_linear", dict.fromkeys(["input", "weight", "route", "branches"]))
 _add_functional(Kind.LINEAR, "linear", weight=None, bias=None)
 _add_functional(Kind.EMBEDDING, "embedding")

@@ -148,6 +148,8 @@ def elementwise(
 def _linear(_: Tracer, call: Call) -> Fragment:
     given = call.arguments
     fragment = Fragment(note="uses only the weights between neurons that are on")
+    if call.op.kind is Kind.MATRIX_PRODUCT:
+        given = _as_linear(fragment, *(given[name] for name in call.op.parameters))
     _require_fixed_weights(given, rank=2)
     source, output = fragment.wire(given["input"]), call.results[0]
     if len(output.shape) == 2:
@@ -162,6 +164,18 @@ def _linear(_: Tracer, call: Call) -> Fragment:
         Select(output, after, geometry.index_of(geometry.numbered(after.shape[1:]).T)),
     ]
     return fragment
+
+
+def _as_linear(fragment: Fragment, x: Operand, matrix: Operand) -> dict[str, Any]:
+    """Return the arguments with which `linear` gives `x @ matrix`."""
+    _require_fixed_weights({"weight": matrix, "bias": None}, rank=2)
+    assert isinstance(matrix, Value)
+    weight = fragment.outside(_transposed, matrix, like=Value.like(matrix, shape=matrix.shape[::-1]))
+    return {"input": x, "weight": weight, "bias": None}
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    return matrix.T.contiguous()
 
 
 def _require_fixed_weights(given: dict[str, Any], rank: int) -> None:
@@ -272,6 +286,7 @@ def _last_step(steps: int, shape: tuple[int, ...], dtype: torch.dtype, device: t
 
 _LOWERINGS: dict[Kind, Callable[[Tracer, Call], Fragment]] = {
     Kind.LINEAR: _linear,
+    Kind.MATRIX_PRODUCT: _linear,
     Kind.CONVOLUTION: _convolution,
     Kind.MAX_POOL: _pooling,
     Kind.AVERAGE_POOL: _pooling,
