@@ -5,7 +5,7 @@ Samples are copied `BLOCK` at a time. A wide layer puts them all in one cache se
 
 from typing import NamedTuple
 
-from snn_rhythm.compiler.backends.cpu.records import BATCH, TILE, Floats, Given, Number, Rows, Span, T, active
+from snn_rhythm.compiler.backends.cpu.records import BATCH, TILE, Active, Floats, Given, Number, Rows, Span, T, active
 from snn_rhythm.compiler.backends.cpu.simd.pointers import (
     address_of,
     as_floats,
@@ -47,6 +47,12 @@ def tile_of(op: Exchange, frame: Pointer) -> tuple[Pointer, int]:
 
 
 @inlined
+def _starts_a_run(on: Active, k: int) -> bool:
+    """Tell whether `BLOCK` active neurons from the k-th on are neighbours, as those of one channel are."""
+    return k + BLOCK <= on.count and on.neurons[k + BLOCK - 1] == on.neurons[k] + BLOCK - 1
+
+
+@inlined
 def gather(op: Exchange, frame: Pointer) -> None:
     """Row k gets the k-th active column, or zeros if there is no array.
 
@@ -74,11 +80,17 @@ def gather(op: Exchange, frame: Pointer) -> None:
             for column in range(0, size, BLOCK):
                 k = min(column, size - BLOCK)  # The last block overlaps the one before.
                 transpose_block(shifted(floats, k * lanes + first), lanes, shifted(group, k), stride)
-        else:
-            for k in range(on.count):
-                n = on.neurons[k]
-                for lane in range(BLOCK):
-                    floats[k * lanes + first + lane] = group[lane * stride + n]
+            continue
+        k = 0
+        while k < on.count:
+            n = on.neurons[k]
+            if _starts_a_run(on, k):
+                transpose_block(shifted(floats, k * lanes + first), lanes, shifted(group, n), stride)
+                k += BLOCK
+                continue
+            for lane in range(BLOCK):
+                floats[k * lanes + first + lane] = group[lane * stride + n]
+            k += 1
     for lane in range(count - count % BLOCK, count):
         for k in range(on.count):
             floats[k * lanes + lane] = samples[lane * stride + on.neurons[k]]
@@ -100,10 +112,16 @@ def scatter(op: Exchange, frame: Pointer) -> None:
             for index in range(members * size):  # Results are contiguous.
                 group[index] = 0
         if members == BLOCK:
-            for k in range(on.count):
+            k = 0
+            while k < on.count:
                 n = on.neurons[k]
+                if _starts_a_run(on, k):
+                    transpose_block(shifted(group, n), stride, shifted(floats, k * lanes + first), lanes)
+                    k += BLOCK
+                    continue
                 for lane in range(BLOCK):
                     group[lane * stride + n] = floats[k * lanes + first + lane]
+                k += 1
             continue
         for lane in range(members):
             for k in range(on.count):
