@@ -207,6 +207,11 @@ def _repeats_over_time(call: Call, axis: int) -> bool:
     return (1,) * (len(shape) - len(given)) + given == (*shape[:axis], 1, *shape[axis + 1 :])
 
 
+def is_refolding(node: Node) -> bool:
+    """Return whether `node` moves time into the batch axis, or out of it."""
+    return isinstance(node, Call) and node.func in (_folded, _unfolded)
+
+
 def _unfolded(tensor: Tensor, steps: int, axis: int, outer: int) -> Tensor:
     return tensor.unflatten(axis, (outer, steps, -1)).movedim(axis + 1, 0).flatten(axis + 1, axis + 2)
 

@@ -8,6 +8,7 @@ from snn_rhythm.compiler.ir.graph import inputs_of
 from snn_rhythm.compiler.ir.nodes import Node, is_call
 from snn_rhythm.compiler.ir.ops import Kind
 from snn_rhythm.compiler.ir.values import Env, Value
+from snn_rhythm.compiler.planning.dense import DenseLayer
 from snn_rhythm.compiler.planning.segment import Segment
 from snn_rhythm.compiler.planning.unfused import Folded, Stepwise
 
@@ -67,6 +68,8 @@ def _read_openly(task: Task) -> list[Value]:
             return []
         case Stepwise():
             return inputs_of(task.nodes)
+        case DenseLayer():
+            return [value for each in task.plain for value in _read_openly(each)]
         case Folded():
             return task.node.inputs
         case Node():

@@ -25,6 +25,7 @@ from snn_rhythm.compiler.lowering.trace import Tracer
 from snn_rhythm.compiler.passes.batching import with_a_batch_axis
 from snn_rhythm.compiler.passes.readouts import with_readouts_after_pooling
 from snn_rhythm.compiler.planning.constants import Task, with_constants
+from snn_rhythm.compiler.planning.dense import dense_layer, with_norms_in_convolutions
 from snn_rhythm.compiler.planning.partition import Loop, kernels_of, loose_ends, rounds_of
 from snn_rhythm.compiler.planning.segment import Segment
 from snn_rhythm.compiler.planning.unfused import Folded, Stepwise, can_fold
@@ -194,16 +195,20 @@ class _Planner:
         for group in self.groups:
             if group[0] not in self.loops:
                 by_round[rounds[group[0]]].append(self._unfused(group))
-        return [task for number in sorted(by_round) for task in by_round[number]]
+        tasks = [task for number in sorted(by_round) for task in by_round[number]]
+        return with_norms_in_convolutions(tasks, self.readers)
 
     def _unfused(self, group: list[Node]) -> Task:
         if group[0].steps is None:
-            return group[0]
-        is_folded = not feeds_back(group) and can_fold(group[0])
-        manner = "PyTorch runs it on all steps at once" if is_folded else "PyTorch runs it step by step"
+            return dense_layer(group, group[0]) or group[0]
+        plain = Folded(group[0]) if not feeds_back(group) and can_fold(group[0]) else self._stepwise(group)
+        task = dense_layer(group, plain) or plain
+        manner = "PyTorch runs it on all steps at once" if isinstance(plain, Folded) else "PyTorch runs it step by step"
+        if task is not plain and isinstance(plain, Stepwise):
+            manner = "it runs between kernels, on all steps at once"
         for node in group:
             self.reasons[node] = f"{self.reasons[node]}: {manner}" if self.reasons.get(node) else manner
-        return Folded(group[0]) if is_folded else self._stepwise(group)
+        return task
 
     def _stepwise(self, nodes: list[Node]) -> Stepwise:
         def needs_all(reader: Node | None) -> bool:

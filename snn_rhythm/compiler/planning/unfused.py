@@ -61,7 +61,7 @@ class Folded:
     def run(self, env: Env) -> None:
         """Add the results to `env`."""
         node = self.node
-        sequences = {operand: _whole(operand, env) for operand in node.operands if is_varying(operand)}
+        sequences = {operand: whole(operand, env) for operand in node.operands if is_varying(operand)}
         if _takes_any_rank(node):
             results = node.apply(lambda operand: sequences[operand] if operand in sequences else env[operand])
         else:
@@ -74,7 +74,8 @@ class Folded:
         env.update(zip(node.results, results, strict=True))
 
 
-def _whole(operand: Operand, env: Env) -> Tensor:
+def whole(operand: Operand, env: Env) -> Tensor:
+    """Return all steps of an operand that varies, with time first."""
     if isinstance(operand, Value):
         return env[operand]
     return torch.cat([env[operand.initial][None], env[operand.sequence][:-1]])

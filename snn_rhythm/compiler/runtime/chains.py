@@ -17,6 +17,7 @@ from snn_rhythm.compiler.capture.refusal import Fault, Refusal
 from snn_rhythm.compiler.ir import draws
 from snn_rhythm.compiler.ir.values import Env
 from snn_rhythm.compiler.lowering.trace import Tracer, plain_autograd
+from snn_rhythm.compiler.planning.cancelled import compared_leaves
 from snn_rhythm.compiler.planning.comparison import disagreement
 from snn_rhythm.compiler.planning.planner import plan_tasks
 from snn_rhythm.compiler.planning.segment import Segment
@@ -201,7 +202,7 @@ class ChainRequest:
         lengths = self._chunk.lengths
         chunk = self._chunk._replace(lengths=None if lengths is None else lengths.clamp(max=len(x)))
         env[plan.inputs.x] = x.requires_grad_(self._x.requires_grad)
-        leaves = [each for each in env.values() if isinstance(each, Tensor) and each.requires_grad]
+        leaves = compared_leaves(plan.graph, env)
 
         def flat(y: Any, states: States) -> list[Tensor]:
             return private.tree_leaves(

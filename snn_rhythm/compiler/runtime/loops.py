@@ -20,6 +20,7 @@ from snn_rhythm.compiler.lowering.trace import Tracer, plain_autograd
 from snn_rhythm.compiler.passes import loops_of
 from snn_rhythm.compiler.passes.lengths import Lengths, Outline, for_any_length
 from snn_rhythm.compiler.passes.roll import NoLoop
+from snn_rhythm.compiler.planning.cancelled import compared_leaves
 from snn_rhythm.compiler.planning.comparison import disagreement
 from snn_rhythm.compiler.planning.exposure import ExposedSteps, exposed_steps, separate_steps, with_separate_steps
 from snn_rhythm.compiler.planning.planner import plan_tasks
@@ -199,10 +200,7 @@ class _Builder:
     def _verify(self, trace: CallTrace) -> None:
         """Raise a `Fault` unless the plan gives what the user's own call gave."""
         activations, env = self._recorder.activations, self._plan.recorded(self._recorder.edits.starting_point())
-        sources = self._capture.sources.objects.values()
-        leaves = [
-            each for each in sources if isinstance(each, Tensor) and each.requires_grad and torch.is_grad_enabled()
-        ]
+        leaves = compared_leaves(self._plan.graph, self._capture.sources.objects) * torch.is_grad_enabled()
         expected = trace.expected
         if any(node.is_random and node.op.kind is Kind.DROPOUT for node in activations.tape if isinstance(node, Call)):
             # Kernels draw other numbers, so both sides do without dropout. The call is run again as it was recorded.

@@ -70,6 +70,7 @@ def _cast(target: Callable[[Any], Any], convert: Callable[[Any], Any]) -> Any:
 
 
 as_floats = _cast(lambda _: types.CPointer(types.float32), lambda builder: builder.bitcast)
+doubles_at = _cast(lambda _: types.CPointer(types.float64), lambda builder: builder.inttoptr)
 words_at = _cast(lambda _: types.CPointer(types.int64), lambda builder: builder.inttoptr)
 indices_at = _cast(lambda _: types.CPointer(types.int32), lambda builder: builder.inttoptr)
 address_of = _cast(lambda _: types.int64, lambda builder: builder.ptrtoint)
