@@ -71,7 +71,7 @@ def in_place_of_another(net):
 
 def by_format(net):
     net.gain = 1.0
-    return lambda: float("{0.gain}".format(net)), _in(net)  # noqa: UP032
+    return lambda: float("{0.gain}".format(net)), _in(net)  # noqa: UP030, UP032
 
 
 def by_equality(net):

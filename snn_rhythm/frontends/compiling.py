@@ -137,6 +137,10 @@ class Compiled(nn.Module):
             )
         return value
 
+    def register_load_state_dict_pre_hook(self, hook: Any) -> Any:
+        """Register it on the model, since a hook that referred to this view could not be copied with the model."""
+        return self._caller.model.register_load_state_dict_pre_hook(hook)
+
     def _replicate_for_data_parallel(self) -> Any:
         # A replica lives for one call, which is too short for a recording to pay.
         return self._caller.model._replicate_for_data_parallel()

@@ -150,6 +150,25 @@ def test_a_layer_that_begins_after_the_dropping_has(monkeypatch):
         Pair(make, "auto").check(inputs(30))
 
 
+@pytest.mark.parametrize("is_chain", [False, True])
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: lambda x: checkpoint(net, x, use_reentrant=False)])
+def test_a_seed_gives_the_first_call_the_dropout_of_later_ones(is_chain, wrap):
+    model = Net(after=lambda net, y: y + torch.rand(2))
+    model.head = nn.Sequential(nn.Dropout(0.3), model.head)
+    net, seen = sr.Sequential(model.fc, model.lif, *model.head) if is_chain else sr.compile(model, "fused"), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        y = wrap(net)(inputs())
+        seen.append((y, torch.autograd.grad(y.sum(), model.fc.weight), torch.rand(())))
+    torch.testing.assert_close(*seen)
+
+
+def test_a_wrapper_can_be_copied_after_its_state_dict_was_loaded():
+    wrapper = nn.Sequential(sr.compile(sr.gate_model(Net(), period=3, duty=0.5)))
+    copied = copy.deepcopy(sr.load_state_dict(wrapper, wrapper.state_dict()))
+    torch.testing.assert_close(copied(inputs()), wrapper(inputs()))
+
+
 def test_under_checkpointing():
     pair = Pair(Net)
     fast = pair.fast

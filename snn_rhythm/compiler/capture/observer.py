@@ -1,6 +1,5 @@
 """Finds out what a PyTorch call does, beyond computing its results."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ class Observer(draws.DispatchMode):
             return func(*args, **(kwargs or {}))
         devices = [each.device if isinstance(each, Tensor) else each for each in private.tree_leaves((args, kwargs))]
         cards = {each for each in devices if isinstance(each, torch.device) and each.type == "cuda"}
-        with torch.random.fork_rng([*cards]) if self._is_trial else nullcontext():
+        with torch.random.fork_rng([*cards]) if self._is_trial else self._watch.generators.drawing(cards):
             result = func(*args, **(kwargs or {}))
         self.drawn.append(draws.packed(func, result))
         return result

@@ -17,6 +17,7 @@ from snn_rhythm.compiler.capture.decisions import Decisions
 from snn_rhythm.compiler.capture.reach import Reach
 from snn_rhythm.compiler.capture.refusal import Refusal
 from snn_rhythm.compiler.capture.tables import ABSENT, Table
+from snn_rhythm.compiler.ir.draws import Generators
 from snn_rhythm.support import private
 
 CALL_OF_A_MODULE = nn.Module.__call__.__code__
@@ -39,7 +40,7 @@ class Watch:
 
     def __init__(self, arguments: Any) -> None:
         self.reach = Reach(arguments)
-        self.decisions = Decisions()
+        self.decisions, self.generators = Decisions(), Generators()
         self.muted = 0
         """While this is not zero, no new function is followed."""
         self.modules: dict[int, int] = {}

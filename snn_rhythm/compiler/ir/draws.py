@@ -1,6 +1,6 @@
 """The random numbers of a recorded call, kept so that a plan can repeat that call without touching any generator."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -34,6 +34,35 @@ def packed(operator: Any, result: Any) -> tuple[Any, torch.dtype | None]:
     if operator.overloadpacket.__name__.startswith("bernoulli"):
         return result.bool().clone(), result.dtype
     return private.tree_map_only(Tensor, Tensor.clone, result), None
+
+
+class Generators:
+    """Follows the generators from which a recorded call draws."""
+
+    def __init__(self) -> None:
+        self._first: dict[torch.Generator, Tensor] = {}
+        self._last: dict[torch.Generator, Tensor] = {}
+        self._are_shared = False
+
+    @contextmanager
+    def drawing(self, cards: Collection[torch.device]) -> Iterator[None]:
+        """Note a draw of the call's."""
+        own = [torch.default_generator, *(torch.cuda.default_generators[card.index or 0] for card in cards)]
+        self._first = {generator: generator.get_state() for generator in own} | self._first
+        self._are_shared |= self._have_moved()
+        yield
+        self._last |= {generator: generator.get_state() for generator in own}
+
+    def rewind(self) -> bool:
+        """Put them back as they were before the call, unless another thread has drawn. Return whether that was done."""
+        if self._are_shared or self._have_moved():
+            return False
+        for generator, state in self._first.items():
+            generator.set_state(state)
+        return True
+
+    def _have_moved(self) -> bool:
+        return not all(torch.equal(generator.get_state(), state) for generator, state in self._last.items())
 
 
 @contextmanager

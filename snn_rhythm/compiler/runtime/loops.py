@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -202,7 +203,7 @@ class _Builder:
         activations, env = self._recorder.activations, self._plan.recorded(self._recorder.edits.starting_point())
         leaves = compared_leaves(self._plan.graph, self._capture.sources.objects) * torch.is_grad_enabled()
         expected = trace.expected
-        if any(node.is_random and node.op.kind is Kind.DROPOUT for node in activations.tape if isinstance(node, Call)):
+        if _has_dropout(activations.tape):
             # Kernels draw other numbers, so both sides do without dropout. The call is run again as it was recorded.
             with draws.repeating(without_dropout=True), activations.as_recorded():
                 expected = Plan(
@@ -220,7 +221,10 @@ class _Builder:
         """Return the recorded call's outputs, and have the plan copy any that shares memory where theirs did not."""
         plan, graph = self._plan, self._plan.graph
         assert graph is not None
-        with draws.repeating(without_dropout=False):
+        # Dropout is drawn anew in any case. Starting over makes a seed give the first call what it gives later ones.
+        is_rehearsal = self._recorder.stops_the_code
+        starts_over = _has_dropout(graph.nodes) and not is_rehearsal and self._capture.watch.generators.rewind()
+        with nullcontext() if starts_over else draws.repeating(without_dropout=is_rehearsal):
             outputs = plan.unchecked(env)
         producers = producers_of(graph.nodes)
         sources = [each for each in self._capture.sources.objects.values() if isinstance(each, Tensor)]
@@ -245,6 +249,10 @@ class _Builder:
         for node in (*graph.nodes, *plan.outlines[0].graph.nodes):
             (node.draws or []).clear()
         return outputs
+
+
+def _has_dropout(nodes: list[Node]) -> bool:
+    return any(node.is_random and node.op.kind is Kind.DROPOUT for node in nodes if isinstance(node, Call))
 
 
 def _share_memory(edited: list[Value], env: Env) -> bool:

@@ -189,7 +189,7 @@ class CpuKernel:
     ) -> Sequence[Tensor]:
         noise: _Draws = {}
         for node, odds in self._odds.items():
-            noise[node] = int(torch.randint(2**62, (), device="cpu")), odds if is_noisy else _KEEPING_ALL
+            noise[node] = (int(torch.randint(2**62, (), device="cpu")), odds) if is_noisy else (0, _KEEPING_ALL)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return _Circuit.apply(self, (window, offset, steps), noise, *tensors)
         return self.forward(tensors, (window, offset, steps), noise, keeps_tapes=False)[0]
