@@ -11,6 +11,7 @@ from torch import Tensor
 
 from snn_rhythm.compiler.backends import memory
 from snn_rhythm.compiler.backends.cpu import records, source, threads
+from snn_rhythm.compiler.backends.cpu.folding import FoldedCircuit, folded
 from snn_rhythm.compiler.backends.cpu.listing import Listing, Taped
 from snn_rhythm.compiler.backends.cpu.passes import BackwardPass, forward_listing
 from snn_rhythm.compiler.backends.cpu.simd.vectors import BLOCK, REGISTER, WIDEST
@@ -43,7 +44,7 @@ _KEEPING_ALL = _odds(0)
 
 
 def make_kernel(circuit: Circuit) -> "CpuKernel":
-    return CpuKernel(circuit)
+    return CpuKernel(folded(circuit))
 
 
 def takes_routes(branches: int) -> bool:
@@ -171,6 +172,9 @@ class CpuKernel:
 
     def __init__(self, circuit: Circuit) -> None:
         self.circuit, self.lanes = circuit, _lanes_for(circuit.batch)
+        self._unfolded: dict[Value, Value] = {}
+        if isinstance(circuit, FoldedCircuit):
+            self.lanes, self._unfolded = math.gcd(self.lanes, REGISTER, circuit.strips), circuit.unfolded
         self.tiles = -(-circuit.batch // self.lanes)
         self.forward_pass = _Launcher(forward_listing(circuit, self.lanes), self.tiles)
         self._backward_passes: dict[tuple[bool, ...], tuple[BackwardPass, _Launcher, list[Any], list[Any]]] = {}
@@ -178,7 +182,21 @@ class CpuKernel:
         inputs = self._bindings(self.forward_pass, "tensor", circuit.tensors)
         self._weights = [binding[:2] for binding in inputs if binding[2] is None]
         self._dense = [binding for binding in inputs if binding[2] is not None]
-        self._results = [self.forward_pass.contiguous("result", value, value) for value in circuit.results]
+        self._results = [
+            (self.forward_pass.contiguous("result", value, self._outside(value)), self._outside(value))
+            for value in circuit.results
+        ]
+
+    def _outside(self, value: Value) -> Value:
+        """Return the value that has the shape of the caller's tensor."""
+        return self._unfolded.get(value, value)
+
+    def _own_window(self, window: Window) -> Window:
+        """Return the schedules of one strip, over the same steps as `window`."""
+        if self not in window.prepared:
+            masks = [*{*self.circuit.masks.values()}]
+            window.prepared[self] = Window(window.start, window.steps, masks, self.circuit.timings)
+        return window.prepared[self]  # type: ignore[return-value]
 
     def sources(self) -> list[str]:
         listings = [self.forward_pass.listing, *(made.listing for made, *_ in self._backward_passes.values())]
@@ -187,6 +205,7 @@ class CpuKernel:
     def run(
         self, tensors: Sequence[Tensor], window: Window, offset: int, steps: int, is_noisy: bool
     ) -> Sequence[Tensor]:
+        window = self._own_window(window) if self._unfolded else window
         noise: _Draws = {}
         for node, odds in self._odds.items():
             noise[node] = (int(torch.randint(2**62, (), device="cpu")), odds) if is_noisy else (0, _KEEPING_ALL)
@@ -214,7 +233,7 @@ class CpuKernel:
             alive.append(tensors[index].contiguous())
             frame[place] = alive[-1].data_ptr()
         alive += launcher.enter_matrices(frame, tensors)
-        results = [_new(frame, place, value, time[2]) for place, value in zip(self._results, self.circuit.results)]  # noqa: B905
+        results = [_new(frame, place, value, time[2]) for place, value in self._results]
         for key, taped in launcher.listing.tapes.items() if keeps_tapes else ():
             tapes.append(memory.empty(self.tiles * _rows(taped, *time), self.lanes))
             frame[launcher.listing.places["tape", key]] = tapes[-1].data_ptr()
@@ -238,7 +257,7 @@ class CpuKernel:
             )
             launcher = _Launcher(made.listing, self.tiles)
             for key in made.gradients:
-                launcher.contiguous("gradient", key, key[0])
+                launcher.contiguous("gradient", key, self._outside(key[0]))
             inputs = self._bindings(launcher, "tensor", values)
             seeds = self._bindings(launcher, "grad", self.circuit.results)
             self._backward_passes[needs] = made, launcher, inputs, seeds
@@ -250,7 +269,9 @@ class CpuKernel:
         for key, tape in zip(self.forward_pass.listing.tapes, tapes, strict=True):
             if ("tape", key) in places:
                 frame[places["tape", key]] = tape.data_ptr()
-        parts = [(key[0], _new(frame, places["gradient", key], key[0], time[2])) for key in backward.gradients]
+        parts = [
+            (key[0], _new(frame, places["gradient", key], self._outside(key[0]), time[2])) for key in backward.gradients
+        ]
         scratch = launcher.run(frame, time[0])
         for value, start, (rows, columns, terms), row, is_transposed in launcher.listing.totals:
             total = scratch.as_strided((len(scratch), rows, columns * terms), (scratch.shape[1], row, 1), start).sum(0)

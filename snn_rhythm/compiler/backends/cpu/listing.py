@@ -17,7 +17,9 @@ from snn_rhythm.compiler.backends.cpu import (
     products,
     routed,
     source,
+    strips,
 )
+from snn_rhythm.compiler.backends.cpu.folding import FoldedCircuit, first_strip
 from snn_rhythm.compiler.backends.cpu.recomputation import with_known_noise
 from snn_rhythm.compiler.backends.cpu.records import HEAD, NOTHING, Span, words
 from snn_rhythm.compiler.backends.cpu.simd.vectors import REGISTER
@@ -191,14 +193,27 @@ class Listing:
             return Span(NOTHING, NOTHING, mask.size, of in self._delays)
         return Span(self.place("starts", mask), self.place("neurons", mask), mask.size, of in self._delays)
 
-    def exchange(self, rows: int, span: Span, key: tuple[str, Value], direction: int) -> layout.Exchange:
+    def dense(self, rows: int, span: Span, key: tuple[str, Any], direction: int) -> layout.Exchange:
         strides = self.place("step stride", *key), self.place("sample stride", *key)
         return layout.Exchange(rows, span, self.place(*key), *strides, direction, key[0].startswith("grad"))
 
+    def exchange(self, part: list[Any], rows: int, span: Span, key: tuple[str, Any], direction: int) -> None:
+        """Add the operation that fills `rows` from the dense array `key` or, if the kernel gives that, the reverse."""
+        (kind, value), circuit, dense = key, self.circuit, self.dense(rows, span, key, direction)
+        is_outward = kind in ("result", "gradient")
+        if not isinstance(circuit, FoldedCircuit):
+            self.add(part, layout.scatter if is_outward else layout.gather, dense)
+            return
+        run = circuit.runs[value[0] if kind == "gradient" else value]
+        columns = self.array(first_strip(span.size * circuit.strips, circuit.strips, run))
+        array = dense.dense, dense.step_stride, dense.sample_stride
+        record = strips.Exchange(rows, span, *array, circuit.strips, run, columns)
+        self.add(part, strips.scatter if is_outward else strips.gather, record)
+
     def read(self, wire: Value, direction: int) -> None:
         """Add the operation that fills an input's rows."""
-        exchange = self.exchange(self.rows_of(wire), self.span(wire), ("tensor", wire), direction)
-        self.add(self.step if wire.is_sequence else self.opening, layout.gather, exchange)
+        part = self.step if wire.is_sequence else self.opening
+        self.exchange(part, self.rows_of(wire), self.span(wire), ("tensor", wire), direction)
 
     def taping(self, wire: Value) -> moves.Taping:
         self.tapes[wire] = Taped(self.circuit.masks[wire], 1, wire in self._delays)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, assert_never
 
-from snn_rhythm.compiler.backends.cpu import channels, convolution, filters, layout, moves, products, routed
+from snn_rhythm.compiler.backends.cpu import channels, convolution, filters, moves, products, routed
 from snn_rhythm.compiler.backends.cpu.listing import Listing, everyone_in
 from snn_rhythm.compiler.backends.cpu.recomputation import is_aligned, recomputed_wires, repeatable_cells, saved_wires
 from snn_rhythm.compiler.backends.cpu.records import NOTHING, Span
@@ -34,8 +34,7 @@ def forward_listing(circuit: Circuit, lanes: int) -> Listing:
     for wire in saved_wires(circuit):
         listing.add(listing.step, moves.save, listing.taping(wire))
     for sequence, wire in circuit.sequences.items():
-        exchange = listing.exchange(listing.rows_of(wire), listing.span(wire), ("result", sequence), 1)
-        listing.add(listing.step, layout.scatter, exchange)
+        listing.exchange(listing.step, listing.rows_of(wire), listing.span(wire), ("result", sequence), 1)
     for node in circuit.nodes:
         if isinstance(node, Delay):
             record = moves.Copy(
@@ -54,11 +53,7 @@ def _forward(listing: Listing, node: Node) -> None:
         case Noise(wire):
             add(step, moves.draw, listing.drawing(node))
         case Delay(wire, _, initial):
-            add(
-                listing.opening,
-                layout.gather,
-                listing.exchange(rows_of(wire), everyone_in(wire), ("tensor", initial), 0),
-            )
+            listing.exchange(listing.opening, rows_of(wire), everyone_in(wire), ("tensor", initial), 0)
         case Product(route=Value()):
             add(step, routed.routed_product, listing.routed(node, False, rows_of(node.source)))
         case Product():
@@ -104,9 +99,9 @@ def _forward(listing: Listing, node: Node) -> None:
 
 def _carry(listing: Listing, rows: int, everyone: Span, first: Value, last: Value | None) -> None:
     """Start a state from its `first` value, and end by giving its `last`."""
-    listing.add(listing.opening, layout.gather, listing.exchange(rows, everyone, ("tensor", first), 0))
+    listing.exchange(listing.opening, rows, everyone, ("tensor", first), 0)
     if last is not None:
-        listing.add(listing.closing, layout.scatter, listing.exchange(rows, everyone, ("result", last), 0))
+        listing.exchange(listing.closing, rows, everyone, ("result", last), 0)
 
 
 class BackwardPass:
@@ -171,15 +166,13 @@ class BackwardPass:
     def _seed(self, sequence: Value, wire: Value) -> None:
         listing = self.listing
         rows = listing.rows(("seed", sequence), size_of(wire)) if wire in self._written else listing.rows_of(wire, True)
-        listing.add(listing.step, layout.gather, listing.exchange(rows, listing.span(wire), ("grad", sequence), -1))
+        listing.exchange(listing.step, rows, listing.span(wire), ("grad", sequence), -1)
         self._add_to(wire, rows) if wire in self._written else self._written.add(wire)
 
     def _give(self, part: list[Any], rows: int, span: Span, tensor: Value) -> None:
         if tensor in self.wanted:
             self.gradients.append((tensor, len(self.gradients)))
-            self.listing.add(
-                part, layout.scatter, self.listing.exchange(rows, span, ("gradient", self.gradients[-1]), -1)
-            )
+            self.listing.exchange(part, rows, span, ("gradient", self.gradients[-1]), -1)
 
     def _backward(self, node: Node) -> None:
         listing = self.listing
@@ -248,7 +241,7 @@ class BackwardPass:
         if last is None:
             listing.add(listing.opening, moves.restore, moves.Taping(rows, everyone, NOTHING))
         else:
-            listing.add(listing.opening, layout.gather, listing.exchange(rows, everyone, ("grad", last), 0))
+            listing.exchange(listing.opening, rows, everyone, ("grad", last), 0)
         self._give(listing.closing, rows, everyone, first)
 
     def _filter(self, node: Filter) -> None:

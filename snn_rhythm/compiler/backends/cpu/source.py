@@ -23,7 +23,7 @@ _OPERATIONS = {
     "where": "where({}, {}, {})",
 }
 _PACKAGE = __package__
-_HOST_ONLY = ("backend", "listing", "passes", "recomputation", "source", "threads", "weight_gradients")
+_HOST_ONLY = ("backend", "folding", "listing", "passes", "recomputation", "source", "threads", "weight_gradients")
 _HELPERS = tuple(sorted(path for path in Path(__file__).parent.rglob("*.py") if path.stem not in _HOST_ONLY))
 """A change to any of these files, which kernels are compiled from, makes new kernels."""
 

@@ -115,7 +115,7 @@ class WeightGradients:
             lanes=listing.floats_for((key, "lanes"), (2 * groups + 1) * REGISTER),
         )
         if isinstance(self._producers[wire], Input):
-            exchange = listing.exchange(0, listing.span(wire), ("tensor", wire), -1)
+            exchange = listing.dense(0, listing.span(wire), ("tensor", wire), -1)
             self._add(outer.pack_input, outer.InputPacking(packed, exchange))
             return packed
         if not is_gradient:
