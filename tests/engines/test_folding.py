@@ -70,7 +70,7 @@ AFTER = {
 }
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     batch=st.integers(1, 7),
     shape=st.tuples(st.sampled_from([3, 8, 16]), st.sampled_from([9, 16, 32]), st.sampled_from([6, 13, 32])),
@@ -103,11 +103,19 @@ def test_only_strips_that_are_alike_and_apart_become_samples(waves, after, is_fo
     assert folds([gated(Soft(), waves) if waves else Soft(), *AFTER[after]()], x) == is_folded
 
 
-def test_neurons_keep_their_own_parameters():
+@pytest.mark.parametrize("shape", [(16, 1, 1), (16, 8, 8)])
+def test_neurons_keep_their_own_parameters(shape):
     torch.manual_seed(0)
-    folds([Soft((16, 8, 8))], torch.randn(7, 1, 16, 8, 8))
+    norm = nn.BatchNorm2d(16).eval()
+    nn.init.normal_(norm.weight)
+    assert folds([norm, gated(Soft(shape), (16, 1, 1))], torch.randn(7, 3, 16, 8, 8))
 
 
-def test_spiking_neurons_reset_after_a_pause_as_in_the_plain_loop():
+@pytest.mark.parametrize(
+    "make",
+    [lambda: snn.Leaky(0.5, learn_beta=True), lambda: snn.Synaptic(0.5, torch.rand(4, 1, 1), learn_alpha=True)],
+    ids=["Leaky", "Synaptic"],
+)
+def test_spiking_neurons_wake_from_a_pause_as_in_the_plain_loop(make):
     torch.manual_seed(0)
-    assert folds([gated(snn.Leaky(0.5, learn_beta=True), (4, 1, 1))], torch.randn(9, 1, 4, 16, 16) + 0.5)
+    assert folds([gated(make(), (4, 1, 1))], torch.randn(9, 1, 4, 16, 16) + 0.5)

@@ -205,7 +205,12 @@ class CpuKernel:
     def run(
         self, tensors: Sequence[Tensor], window: Window, offset: int, steps: int, is_noisy: bool
     ) -> Sequence[Tensor]:
-        window = self._own_window(window) if self._unfolded else window
+        if isinstance(circuit := self.circuit, FoldedCircuit):
+            window = self._own_window(window)
+            tensors = [
+                tensor.flatten().expand(circuit.unfolded[value].shape) if value in circuit.params else tensor
+                for tensor, value in zip(tensors, circuit.tensors, strict=True)
+            ]
         noise: _Draws = {}
         for node, odds in self._odds.items():
             noise[node] = (int(torch.randint(2**62, (), device="cpu")), odds) if is_noisy else (0, _KEEPING_ALL)

@@ -1,8 +1,8 @@
 """Fills the lanes that a small batch leaves empty, by cutting each sample of a wide, elementwise circuit into *strips*.
 
 A layer is seen as [outer, strips, run], so a strip takes `run` neighbouring neurons from each outer part, such as a few
-rows of pixels from each channel. Strips can stand in for samples if all of them have the same rhythm, the same
-parameters and the same wiring, and none reads another.
+rows of pixels from each channel. Strips can stand in for samples if all of them have the same rhythm and the
+same wiring, and none reads another. A parameter with an entry per neuron then has a lane per strip, as a state has.
 """
 
 import math
@@ -12,16 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snn_rhythm.compiler.backends.cpu.simd.vectors import BLOCK, REGISTER
-from snn_rhythm.compiler.ir.circuit import (
-    Cell,
-    Circuit,
-    Input,
-    Node,
-    Tap,
-    assemble,
-    finals_of,
-    size_of,
-)
+from snn_rhythm.compiler.ir.circuit import Cell, Circuit, Input, Node, Tap, assemble, finals_of, size_of
 from snn_rhythm.compiler.ir.masks import Index, Labels
 from snn_rhythm.compiler.ir.values import Value
 
@@ -38,7 +29,9 @@ class FoldedCircuit(Circuit):
     strips: int
     runs: dict[Value, int]
     unfolded: dict[Value, Value]
-    """This is the other circuit's value for each wire and each state."""
+    """This is the other circuit's value for each wire and each state. For each of `params` it is [B, size]."""
+    params: frozenset[Value]
+    """These parameters have an entry per neuron. The kernel must be given them repeated for each sample."""
 
 
 class _Link(NamedTuple):
@@ -54,14 +47,23 @@ _Runs = dict[Value | Cell, int]
 
 def folded(circuit: Circuit) -> Circuit:
     """Return `circuit` as a `FoldedCircuit` if that is possible and pays, and otherwise as it is."""
-    if circuit.batch >= BLOCK or not all(map(_can_fold, circuit.nodes)):
+    if circuit.batch >= BLOCK or not all(isinstance(node, Input | Cell) for node in circuit.nodes):
         return circuit
-    links = _links(circuit)
+    cells = [node for node in circuit.nodes if isinstance(node, Cell)]
+    params = {
+        param: Value.like(param, shape=(circuit.batch, cell.size))
+        for cell in cells
+        for param in cell.params
+        if math.prod(param.shape) > 1
+    }
+    links = [_Link(sequence, wire) for sequence, wire in circuit.sequences.items()]
+    links += [link for cell in cells for link in _links(cell, params)]
     sizes = [_size(end) for link in links for end in link[:2]]
-    if max(sizes) < _FEWEST_NEURONS:
+    # A tensor that serves both as a parameter and as an input or a state would be needed in two shapes.
+    if max(sizes) < _FEWEST_NEURONS or any(link.source in params for link in links):
         return circuit
     labels = Labels()
-    waves = {node: labels(node.timing.on) for node in circuit.nodes if isinstance(node, Cell) and node.timing}
+    waves = {cell: labels(cell.timing.on) for cell in cells if cell.timing}
     best: tuple[int, _Runs] | None = None
     counts = [count for count in _divisors(math.gcd(*sizes)) if count % BLOCK == 0]
     for strips in [count for count in counts if count % REGISTER == 0] + counts[:1]:
@@ -69,18 +71,12 @@ def folded(circuit: Circuit) -> Circuit:
             break
         if (runs := _runs(links, waves, strips)) and (best is None or max(runs.values()) >= _LONG_RUN):
             best = strips, runs
-    return circuit if best is None else _fold(circuit, *best)
+    return circuit if best is None else _fold(circuit, params, *best)
 
 
 def first_strip(size: int, strips: int, run: int) -> np.ndarray:
     """Return int32 [size / strips], the neurons of a layer's first strip. Each later strip lies `run` further on."""
     return np.arange(size, dtype=np.int32).reshape(-1, strips, run)[:, 0].flatten()
-
-
-def _can_fold(node: Node) -> bool:
-    return isinstance(node, Input) or (
-        isinstance(node, Cell) and all(math.prod(param.shape) == 1 for param in node.params)
-    )
 
 
 def _size(layer: Value | Cell) -> int:
@@ -92,13 +88,9 @@ def _divisors(number: int) -> list[int]:
     return sorted({*low, *(number // each for each in low)})
 
 
-def _links(circuit: Circuit) -> list[_Link]:
-    links = [_Link(sequence, wire) for sequence, wire in circuit.sequences.items()]
-    for cell in circuit.nodes:
-        if isinstance(cell, Cell):
-            links += [_Link(cell, *tap) for tap in cell.drives]
-            links += [_Link(cell, value) for value in (*cell.outputs, *cell.state, *finals_of(cell))]
-    return links
+def _links(cell: Cell, params: dict[Value, Value]) -> list[_Link]:
+    own = *cell.outputs, *cell.state, *finals_of(cell), *(params[param] for param in cell.params if param in params)
+    return [*(_Link(cell, *tap) for tap in cell.drives), *(_Link(cell, value) for value in own)]
 
 
 def _runs(links: list[_Link], waves: dict[Cell, np.ndarray], strips: int) -> _Runs | None:
@@ -129,9 +121,10 @@ def _source_run(link: _Link, strips: int, run: int) -> int | None:
     return None if (sources[:, 0] // found % strips).any() else found
 
 
-def _fold(circuit: Circuit, strips: int, runs: _Runs) -> FoldedCircuit:
+def _fold(circuit: Circuit, params: dict[Value, Value], strips: int, runs: _Runs) -> FoldedCircuit:
     batch = circuit.batch * strips
     new = {old: Value.like(old, shape=(batch, size_of(old) // strips)) for old in runs if isinstance(old, Value)}
+    given = new | {param: new[repeated] for param, repeated in params.items()}
 
     def fold_tap(tap: Tap, kept: np.ndarray) -> Tap:
         if tap.index is None:
@@ -149,6 +142,7 @@ def _fold(circuit: Circuit, strips: int, runs: _Runs) -> FoldedCircuit:
             size=len(kept),
             drives=tuple(fold_tap(tap, kept) for tap in cell.drives),
             outputs=tuple(new[value] for value in cell.outputs),
+            params=tuple(given.get(value, value) for value in cell.params),
             state=tuple(new[value] for value in cell.state),
             finals=tuple(value and new[value] for value in cell.finals),
             timing=timing,
@@ -162,9 +156,10 @@ def _fold(circuit: Circuit, strips: int, runs: _Runs) -> FoldedCircuit:
         nodes=made.nodes,
         sequences=sequences,
         masks=made.masks,
-        tensors=tuple(new.get(value, value) for value in circuit.tensors),
+        tensors=tuple(given.get(value, value) for value in circuit.tensors),
         results=tuple(new[value] for value in circuit.results),
         strips=strips,
         runs={value: runs[old] for old, value in new.items()},
         unfolded={value: old for old, value in new.items()},
+        params=frozenset(given[param] for param in params),
     )

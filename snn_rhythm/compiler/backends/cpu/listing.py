@@ -235,8 +235,19 @@ class Listing:
         program, params = self.programs[cell], cell.params
         if program.taped:
             self.tapes[cell] = Taped(self.circuit.masks[cell], len(program.taped))
+        in_rows = self.params_in_rows(cell)
+        for index in in_rows:
+            self.exchange(
+                self.opening,
+                self.rows((cell, "param", index), cell.size),
+                everyone_in(cell),
+                ("tensor", params[index]),
+                0,
+            )
 
         def field(kind: str, index: int) -> Any:
+            if kind in ("param", "grad_param") and index in in_rows:
+                return self.rows((cell, kind, index), cell.size)
             if kind == "sum_mask":
                 return -1 if math.prod(params[index].shape) > 1 else source.SHARED_SUMS - 1
             if kind in ("param", "stride"):
@@ -252,9 +263,15 @@ class Listing:
         flags = self.place("flags", cell.timing) if cell.timing and cell.timing.flags else NOTHING
         constants = self.array(np.array([expr.label for expr in program.constants], dtype=np.float32))
         tape = self.place("tape", cell) if program.taped and is_taped else NOTHING
-        fields = [field(kind, index) for kind, index, _ in source.cell_fields(program, len(params), is_backward)]
-        self.sources.append(source.cell_source(program, len(params), self.lanes, is_backward))
+        types = ["Rows" if index in in_rows else "Floats" for index in range(len(params))]
+        fields = [field(kind, index) for kind, index, _ in source.cell_fields(program, types, is_backward)]
+        self.sources.append(source.cell_source(program, types, self.lanes, is_backward))
         self.step.append((source.cell_operation(self.sources[-1]), (self.span(cell), flags, constants, tape, *fields)))
+
+    def params_in_rows(self, cell: Cell) -> list[int]:
+        """List the parameters that differ between the lanes, so that they and their gradients have rows."""
+        varying = self.circuit.params if isinstance(self.circuit, FoldedCircuit) else frozenset()
+        return [index for index, param in enumerate(cell.params) if param in varying]
 
     def state_rows(self, cell: Cell, variable: int) -> int:
         return self.rows((cell, "state", variable), cell.size)

@@ -234,6 +234,9 @@ class BackwardPass:
                 listing.add(listing.step, moves.add_back, record)
         for at, (first, last) in enumerate(zip(cell.state, cell.finals, strict=True)):
             self._carry(listing.state_rows(cell, at), everyone_in(cell), first, last)
+        for at in listing.params_in_rows(cell):
+            if at in cell.program.learned:
+                self._carry(listing.rows((cell, "grad_param", at), cell.size), everyone_in(cell), cell.params[at], None)
 
     def _carry(self, rows: int, everyone: Span, first: Value, last: Value | None) -> None:
         """Start the gradient of a state from that of its `last` value, and end by giving it to the `first`."""

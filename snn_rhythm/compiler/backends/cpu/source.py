@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -91,14 +91,16 @@ def driver() -> Any:
     return _compiled(f"from {_PACKAGE}.driver import drive\n\n\ndef entry(job, _):\n    drive(job)\n")
 
 
-def cell_fields(program: Program, params: int, is_backward: bool) -> list[tuple[str, int, str]]:
-    """List the kind, index and annotation of each field of a cell's record, after the four that all have."""
+def cell_fields(program: Program, params: Sequence[str], is_backward: bool) -> list[tuple[str, int, str]]:
+    """List the kind, index and annotation of each field of a cell's record, after the four that all have.
+
+    `params` has the annotation of each parameter, which is "Rows" if it differs between the lanes, or else "Floats".
+    """
     counts = {"drive": len(program.grad_drives), "state": len(program.new_state), "output": len(program.outputs)}
     rows = [(kind, index) for kind, count in counts.items() for index in range(count)]
     fields = [(f"grad_{kind}" if is_backward else kind, index, "Rows") for kind, index in rows]
-    fields += [
-        (kind, index, type_) for index in range(params) for kind, type_ in (("param", "Floats"), ("stride", "Number"))
-    ]
+    for index, type_ in enumerate(params):
+        fields += [("param", index, type_), ("stride", index, "Number")]
     fields += [("setting", index, "Floats") for index in range(len(program.settings))]
     if is_backward:
         fields += [("drive", index, "Rows") for index in program.known_drives]
@@ -108,7 +110,7 @@ def cell_fields(program: Program, params: int, is_backward: bool) -> list[tuple[
     return fields
 
 
-def cell_source(program: Program, params: int, lanes: int, is_backward: bool) -> str:
+def cell_source(program: Program, params: Sequence[str], lanes: int, is_backward: bool) -> str:
     """Write one pass of a cell. State has a row per neuron `n`, and drives and outputs have one per visit `k`."""
     taped = len(program.taped)
     loads: dict[str, Callable[[int], str]] = {
