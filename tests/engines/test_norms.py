@@ -58,8 +58,8 @@ def test_several_threads_share_the_work(monkeypatch):
 
 WINDOWS = [
     (F.conv2d, (2, 9, 8), (5, 2, 3, 3), [[1, 1], [1, 1], [1, 1]]),
-    (F.conv2d, (1, 11, 13), (4, 1, 2, 3), [[2, 1], [0, 3], [1, 2]]),
-    (F.conv1d, (3, 41), (7, 3, 4), [[3], [2], [2]]),
+    (F.conv2d, (1, 17, 13), (4, 1, 2, 3), [[2, 1], [0, 3], [1, 2]]),
+    (F.conv1d, (3, 241), (7, 3, 4), [[3], [2], [2]]),
 ]
 
 
@@ -76,7 +76,7 @@ def test_a_norm_folds_into_a_convolution(convolve, sample, filters, window):
 
 
 def test_a_large_mean_does_not_swamp_the_variance():
-    x, weight = (each.detach() for each in leaves((2, 4, 2, 50), (3, 2, 3)))
+    x, weight = (each.detach() for each in leaves((2, 4, 2, 70), (3, 2, 3)))
     x += 3000
     torch.testing.assert_close(norm.batch_norm(x, None, None, 1e-3)[1], moments_of(x), rtol=1e-6, atol=0)
     moments = patches.normalised_convolution(x, (weight, None), [[1], [0], [1]], (None, None), 1e-3)[1]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from snn_rhythm.compiler.backends import kernel_cache
 from snn_rhythm.compiler.backends.cpu import threads
-from snn_rhythm.compiler.backends.cpu.dense import loops
-from snn_rhythm.compiler.backends.cpu.simd import pointers, vectors
+from snn_rhythm.compiler.backends.cpu.dense import loops, registers
+from snn_rhythm.compiler.backends.cpu.simd import arithmetic, pointers, vectors
 from snn_rhythm.support import private
 
 
@@ -26,7 +26,7 @@ def run(loop: Any, numbers: Sequence[int], tensors: Sequence[Tensor | None], tas
 def _entry(name: str) -> Any:
     return kernel_cache.compiled(
         f"# {vectors.COMPILER}\nfrom {loops.__name__} import {name}\n\n\ndef entry(job, _):\n    {name}(job)\n",
-        tuple(Path(str(module.__file__)) for module in (loops, pointers, vectors)),
+        tuple(Path(str(module.__file__)) for module in (loops, registers, arithmetic, pointers, vectors)),
         lambda module, is_cached: vectors.entry_point(module.entry, is_cached),
     )
 

@@ -1,12 +1,15 @@
 """The compiled loops of the dense layers. Each takes the tasks of a job until none is left."""
 
 import math
+from typing import Any
 
 import numba
 from numba import float32, float64
 
-from snn_rhythm.compiler.backends.cpu.simd.pointers import as_floats, doubles_at, shifted, take_next, words_at
-from snn_rhythm.compiler.backends.cpu.simd.vectors import Pointer, inlined
+from snn_rhythm.compiler.backends.cpu.dense.registers import lane_sum, load, store, zeros
+from snn_rhythm.compiler.backends.cpu.simd.arithmetic import fma
+from snn_rhythm.compiler.backends.cpu.simd.pointers import as_floats, doubles_at, prefetch, shifted, take_next, words_at
+from snn_rhythm.compiler.backends.cpu.simd.vectors import REGISTER, Pointer, inlined
 
 _reordering = numba.njit(fastmath={"reassoc", "contract"}, forceinline=True, error_model="numpy", _nrt=False)
 """Compiles a helper whose sums may be taken in any order, and so in vectors."""
@@ -18,8 +21,8 @@ EPS, X, GRAD, OUT, WEIGHT, BIAS, MOMENTS, GRAD_SUMS, FACTORS = range(6, 15)
 `MOMENTS` holds the means and the biased variances, and `GRAD_SUMS` the gradients of the bias and the weight. Both are
 float64 [groups, 2, channels]. `FACTORS` is scratch, float32 [groups, 4, channels], and `EPS` is one float64.
 """
-SAMPLES, LEFT_ROWS, RIGHT_ROWS, LENGTH, LEFT, RIGHT, PRODUCTS = range(1, 8)
-"""A job for `multiply_rows` consists of `NEXT_TASK`, four more numbers and three addresses."""
+SAMPLES, GROUP_SIZE, LEFT_ROWS, RIGHT_ROWS, LENGTH, LEFT, RIGHT, PRODUCTS = range(1, 9)
+"""A job for `multiply_rows` or `mix_rows` consists of `NEXT_TASK`, five more numbers and three addresses."""
 
 
 @inlined
@@ -138,31 +141,90 @@ def _four_rows(rows: Pointer, first: int, count: int, length: int) -> tuple[Poin
     )
 
 
-@_reordering
-def _block(left: tuple[Pointer, ...], right: tuple[Pointer, ...], length: int) -> tuple[tuple[float, ...], ...]:
-    """Return the dot products of four rows with four others. Their sixteen sums stay in registers."""
-    ap = aq = ar = at = bp = bq = br = bt = cp = cq = cr = ct = dp = dq = dr = dt = float32(0)
-    for k in range(length):
-        a, b, c, d = left[0][k], left[1][k], left[2][k], left[3][k]
-        p, q, r, t = right[0][k], right[1][k], right[2][k], right[3][k]
-        ap, aq, ar, at = ap + a * p, aq + a * q, ar + a * r, at + a * t
-        bp, bq, br, bt = bp + b * p, bq + b * q, br + b * r, bt + b * t
-        cp, cq, cr, ct = cp + c * p, cq + c * q, cr + c * r, ct + c * t
-        dp, dq, dr, dt = dp + d * p, dq + d * q, dr + d * r, dt + d * t
-    return (ap, aq, ar, at), (bp, bq, br, bt), (cp, cq, cr, ct), (dp, dq, dr, dt)
+@inlined
+def _add_multiples(sums: tuple[Any, ...], factor: Any, terms: tuple[Any, ...]) -> tuple[Any, ...]:
+    a, b, c, d = terms
+    return fma(factor, a, sums[0]), fma(factor, b, sums[1]), fma(factor, c, sums[2]), fma(factor, d, sums[3])
+
+
+@inlined
+def _totals(sums: tuple[Any, ...]) -> tuple[float, ...]:
+    return lane_sum(sums[0]), lane_sum(sums[1]), lane_sum(sums[2]), lane_sum(sums[3])
+
+
+@inlined
+def _dot_products(
+    left: tuple[Pointer, ...], right: tuple[Pointer, ...], length: int, ahead: tuple[Pointer, Pointer]
+) -> tuple[tuple[float, ...], ...]:
+    """Multiply four rows with four others, over a whole number of registers. The sixteen sums stay in registers.
+
+    Memory is idle meanwhile, so it is asked for two rows that lie `ahead`.
+    """
+    a = b = c = d = zeros(), zeros(), zeros(), zeros()
+    for k in range(0, length, REGISTER):
+        prefetch(ahead[0], k)
+        prefetch(ahead[1], k)
+        terms = load(right[0], k), load(right[1], k), load(right[2], k), load(right[3], k)
+        a, b = _add_multiples(a, load(left[0], k), terms), _add_multiples(b, load(left[1], k), terms)
+        c, d = _add_multiples(c, load(left[2], k), terms), _add_multiples(d, load(left[3], k), terms)
+    return _totals(a), _totals(b), _totals(c), _totals(d)
 
 
 @inlined
 def multiply_rows(job: Pointer) -> None:
     """Compute `left @ right.T` for each sample. With few long rows, BLAS spends most of its time on packing them."""
     rows, columns, length, sample = job[LEFT_ROWS], job[RIGHT_ROWS], job[LENGTH], take_next(job)
+    whole, is_symmetric = length - length % REGISTER, job[LEFT] == job[RIGHT] and rows == columns
     while sample < job[SAMPLES]:
         left, right = _floats_at(job[LEFT], sample * rows * length), _floats_at(job[RIGHT], sample * columns * length)
-        products = _floats_at(job[PRODUCTS], sample * rows * columns)
+        products, turn = _floats_at(job[PRODUCTS], sample * rows * columns), 0
         for row in range(0, rows, 4):
-            for column in range(0, columns, 4):
-                sums = _block(_four_rows(left, row, rows, length), _four_rows(right, column, columns, length), length)
+            for column in range(row if is_symmetric else 0, columns, 4):
+                ours, theirs = _four_rows(left, row, rows, length), _four_rows(right, column, columns, length)
+                ahead = (
+                    shifted(left, (rows + turn % rows) * length),
+                    shifted(right, (columns + turn % columns) * length),
+                )
+                sums, turn = _dot_products(ours, theirs, whole, ahead), turn + 1
                 for i in range(min(4, rows - row)):
                     for j in range(min(4, columns - column)):
-                        products[(row + i) * columns + column + j] = sums[i][j]
+                        product = sums[i][j]
+                        for k in range(whole, length):
+                            product += ours[i][k] * theirs[j][k]
+                        products[(row + i) * columns + column + j] = product
+                        if is_symmetric:
+                            products[(column + j) * columns + row + i] = product
+        sample = take_next(job)
+
+
+@inlined
+def _store_four(floats: Pointer, start: int, vectors: tuple[Any, ...]) -> None:
+    for at in range(4):
+        store(floats, start + at * REGISTER, vectors[at])
+
+
+@inlined
+def mix_rows(job: Pointer) -> None:
+    """Compute `left = products @ right` for each sample, whose rows hold at least four registers.
+
+    `GROUP_SIZE` samples in a row share their matrix of `products`.
+    """
+    rows, columns, length, sample = job[LEFT_ROWS], job[RIGHT_ROWS], job[LENGTH], take_next(job)
+    while sample < job[SAMPLES]:
+        left, right = _floats_at(job[LEFT], sample * rows * length), _floats_at(job[RIGHT], sample * columns * length)
+        matrix = _floats_at(job[PRODUCTS], sample // job[GROUP_SIZE] * rows * columns)
+        for row in range(0, rows, 4):
+            factors, targets = _four_rows(matrix, row, rows, columns), _four_rows(left, row, rows, length)
+            for block in range(0, length, 4 * REGISTER):
+                k = min(block, length - 4 * REGISTER)  # The last block overlaps the one before.
+                a = b = c = d = zeros(), zeros(), zeros(), zeros()
+                for j in range(columns):
+                    x = shifted(right, j * length + k)
+                    terms = load(x, 0), load(x, REGISTER), load(x, 2 * REGISTER), load(x, 3 * REGISTER)
+                    a, b = _add_multiples(a, factors[0][j], terms), _add_multiples(b, factors[1][j], terms)
+                    c, d = _add_multiples(c, factors[2][j], terms), _add_multiples(d, factors[3][j], terms)
+                _store_four(targets[0], k, a)
+                _store_four(targets[1], k, b)
+                _store_four(targets[2], k, c)
+                _store_four(targets[3], k, d)
         sample = take_next(job)

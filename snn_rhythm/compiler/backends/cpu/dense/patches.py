@@ -16,12 +16,12 @@ from snn_rhythm.compiler.backends import memory
 from snn_rhythm.compiler.backends.cpu.dense import jobs, loops
 
 _FEWEST_POSITIONS = 64
+"""`loops.mix_rows` needs this many, to fill four of the widest registers."""
 
 
 def is_worthwhile(weight: Sequence[int], positions: int) -> bool:
     """Tell, from the weight's shape, whether the patches are hardly larger than the result and fill the vectors."""
-    is_exact = torch.backends.mkldnn.matmul.fp32_precision not in ("tf32", "bf16")  # type: ignore[attr-defined]
-    return is_exact and math.prod(weight[1:]) <= min(64, 2 * weight[0]) and positions >= _FEWEST_POSITIONS
+    return math.prod(weight[1:]) <= min(64, 2 * weight[0]) and positions >= _FEWEST_POSITIONS
 
 
 def normalised_convolution(
@@ -37,6 +37,7 @@ def normalised_convolution(
     (weight, bias), (gain, shift) = filters, affine
     patches, centres = _centred_patches(x, weight.shape[2:], *window)
     rows = patches.flatten(3)
+    assert rows.shape[3] >= _FEWEST_POSITIONS
     products = _summed_products(rows, rows) / (rows.shape[1] * rows.shape[3])
     means = products[:, -1, :-1]
     covariance = products[:, :-1, :-1] - means[:, :, None] * means[:, None]
@@ -72,10 +73,15 @@ def _centred_patches(
 
 def _summed_products(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right.mT` in float64, summed over the batch. Both are contiguous [groups, batch, rows, length]."""
-    (groups, batch, rows, length), columns = left.shape, right.shape[2]
-    products, samples = memory.empty(groups, batch, rows, columns), groups * batch
-    jobs.run(loops.multiply_rows, (samples, rows, columns, length), (left, right, products), samples, left.numel())
+    products = memory.empty(*left.shape[:3], right.shape[2])
+    _run(loops.multiply_rows, left, right, products)
     return products.sum(1, dtype=torch.float64)
+
+
+def _run(loop: Any, left: Tensor, right: Tensor, products: Tensor) -> None:
+    groups, batch, rows, length = left.shape
+    numbers = groups * batch, batch, rows, right.shape[2], length
+    jobs.run(loop, numbers, (left, right, products), groups * batch, left.numel())
 
 
 class _Map(torch.autograd.Function):
@@ -84,8 +90,7 @@ class _Map(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, maps: Tensor, patches: Tensor) -> Tensor:
         out = memory.empty(*patches.shape[:2], maps.shape[1], *patches.shape[3:])
-        for matrix, source, target in zip(maps, patches.flatten(3), out.flatten(3), strict=True):
-            torch.bmm(matrix.expand(len(source), -1, -1), source, out=target)
+        _run(loops.mix_rows, out.flatten(3), patches.flatten(3), maps.contiguous())
         ctx.save_for_backward(patches)
         ctx.set_materialize_grads(False)
         return out
