@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 import snn_rhythm as sr
 from snn_rhythm.compiler.backends.cpu.dense import jobs, norm, patches, pieces
-from snn_rhythm.compiler.planning import dense
+from snn_rhythm.compiler.ir.circuit import Cell
+from snn_rhythm.compiler.planning import dense, planner
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -228,3 +229,12 @@ def test_a_wave_per_channel_whose_size_is_no_multiple_of_a_block(batch):
     pair = Pair(Gated, gated=False)
     for seed in range(2):
         pair.check(torch.rand(6, batch, 2, 21, generator=torch.Generator().manual_seed(seed)))
+
+
+def test_each_formula_of_an_inline_neuron_is_one_cell(monkeypatch):
+    circuits, verify = [], planner.verify
+    monkeypatch.setattr(planner, "verify", lambda each, known: circuits.append(each.circuit) or verify(each, known))
+    pair = Pair(lambda: Inline(torch.matmul), gated=False)
+    pair.check(inputs()), pair.check(inputs(seed=1))
+    cells = [node for node in circuits[0].nodes if isinstance(node, Cell)]
+    assert len([cell for cell in cells if not cell.state]) == 3  # The adaptation, the potential and the rate.

@@ -19,6 +19,7 @@ from snn_rhythm.compiler.ir.masks import Stretch
 from snn_rhythm.compiler.ir.nodes import Call, NeuronStep, Node, Reduce
 from snn_rhythm.compiler.ir.schedule import Windows
 from snn_rhythm.compiler.ir.values import Carried, Env, Value
+from snn_rhythm.compiler.lowering.formulas import lower_formulas
 from snn_rhythm.compiler.lowering.fragments import Fragment, lower_call, lower_reduction
 from snn_rhythm.compiler.lowering.neuron_fragments import lower_neuron
 from snn_rhythm.compiler.lowering.trace import Tracer
@@ -97,6 +98,7 @@ class _Planner:
             if len(set(loops.values())) > 1 or (needs_delays and not backend.HAS_DELAYS):
                 raise NotFusableError("these kernels cannot take what feeds back to it from the step before")
             self.fragments |= {node: self._fragment(node, backend, len(group) > 1) for node in group}
+            self.fragments |= lower_formulas(self.tracer, group, self.readers) if len(group) > 1 else {}
             self.loops |= loops
         except Exception as error:
             self._leave(group, error)
