@@ -146,8 +146,9 @@ class Guards:
         self._tensors = _columns([entry[:2] for entry in tensors], 2)
         self._described, self._entries = [(*entry[:2], entry.description) for entry in described], same
         self._absences, self._keys = assumed.absences, list[Any]()
-        self._closed = [each.table for each in assumed.absences if each.order is not None]
-        self._open = [each.table for each in assumed.absences if each.order is None]
+        self._sized = [each.table for each in assumed.absences]
+        self._closed = [each.table for each in assumed.absences if each.order and isinstance(each.table, dict)]
+        self._open = [each.table for each in assumed.absences if each.order is None and each.table]
         self._typed_entries, self._classes = assumed.typed_entries, _columns(assumed.classes, 2)
         self._waves: Any = *_columns(assumed.waves, 2), Contents([table[name] for table, name in assumed.waves])
 
@@ -166,6 +167,8 @@ class Guards:
         groups: dict[tuple[str, ...], list[tuple[int, Any]]] = {}
         for at, leaf in enumerate(leaves):
             if own := traits.get(id(leaf)):
+                if (device := own.get("device")) is not None and device.type == "cpu":  # This is quicker to ask.
+                    own = {"is_cpu": True} | {name: trait for name, trait in own.items() if name != "device"}
                 groups.setdefault(tuple(own), []).append((at, (*own.values(),) if len(own) > 1 else own["layout"]))
         self._traits = [
             (_getter(names), _picker(at), own) for names, group in groups.items() for at, own in [_columns(group, 2)]
@@ -175,8 +178,11 @@ class Guards:
         """Return the plan's sources for a call with these arguments, or None if an assumption no longer holds."""
         try:
             leaves = self._leaves(arguments)
-            if leaves is None or any([*map(get, pick(leaves))] != expected for get, pick, expected in self._traits):
+            if leaves is None:
                 return None
+            for get, pick, expected in self._traits:
+                if [*map(get, pick(leaves))] != expected:
+                    return None
         except (Refusal, KeyError, AttributeError, ValueError):  # Something is too large, gone, or of another kind.
             return None
         if self._aliases and not all(map(is_, self._aliases[0](leaves), self._aliases[1](leaves))):
@@ -200,8 +206,9 @@ class Guards:
         found = chain(map(getitem, tables, keys), map(object.__getattribute__, owners, names))
         if not all(map(is_, found, chain(objects, held))) and _first_changed(self._replaced(), []) is not None:
             return None
+        # A key that takes the place of another leaves the size as it was, but goes to the end.
         newest = map(next, map(reversed, self._open), repeat(None))  # type: ignore[arg-type]
-        if (keys := [*map(len, self._open), *newest, *map(tuple, self._closed)]) != self._keys:
+        if (keys := [*map(len, self._sized), *newest, *map(tuple, self._closed)]) != self._keys:
             if not all(map(Absence.holds, self._absences)):
                 return None
             self._keys = keys

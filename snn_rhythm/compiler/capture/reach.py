@@ -199,7 +199,9 @@ class Reach:
             if value.__name__ in REFLECTION:
                 self.reflect()
         elif (parts := objects.wrapped_by(value)) is not None:
-            self._open(self.table({"parts": parts}))
+            self.read(table := self.table({"parts": parts}), "parts")
+            if all(callable(part) or part is None for part in parts):  # Only a container among them could change.
+                del self._entries[id(table), "parts"]
         elif isinstance(value, np.ndarray):
             self.containers[id(value)] = value, value.copy()
         elif objects.is_stateless(value):
@@ -223,7 +225,7 @@ class Reach:
         self.add((*cls.__bases__, type(cls)))
         if not objects.is_trusted(cls.__module__):
             table = self.table(vars(cls), cls)
-            is_library = cls.__module__.startswith("torch.")
+            is_library = cls.__module__.partition(".")[0] == "torch"
             self._add_attributes(None if is_library else cls, [table.contents])
             for name, member in table.before.items():  # Operators and statements call these without naming them.
                 is_special = name.startswith("__") and isinstance(member, types.FunctionType) and not is_library

@@ -49,13 +49,13 @@ class Segment:
 
     def run(self, env: Env) -> None:
         """Add the outputs to `env`."""
-        starts = {clock.first_step(env.__getitem__) for clock in self.clocks}
+        starts = {clock.first_step(env.__getitem__) for clock in self.clocks} or {0}
         if len(starts) > 1:  # A kernel has one clock.
             self.run_plainly(env)
         elif torch.is_grad_enabled():
-            self._run_differentiably(env, max(starts, default=0))
+            self._run_differentiably(env, *starts)
         else:
-            self._run_as_typed(env, max(starts, default=0))
+            self._run_as_typed(env, *starts)
 
     def _run_as_typed(self, env: Env, start: int) -> None:
         steps = steps_of(self.loop.nodes[0], env)

@@ -91,12 +91,13 @@ class Driver(Generic[AnyPlan]):
     def call(self, request: Request[AnyPlan], is_strict: bool) -> Any:
         """Return the call's result. If `is_strict`, raise `NotFusableError` unless every neuron's loop is fused."""
         modes, failure = _modes(), None
+        for plan in self._candidates(modes, request):
+            if (env := plan.bind(request.arguments)) is not None:
+                try:
+                    return self._run(request, plan, env, is_strict)
+                except CheckFailed as error:
+                    failure = error
         key = request.keys[0], modes
-        for plan, env in self._holding(modes, request):
-            try:
-                return self._run(request, plan, env, is_strict)
-            except CheckFailed as error:
-                failure = error
         is_free = is_strict or request.is_free(has_plans=key in self._plans)
         if self._credit < 1 and not is_free:
             return self._give_up(key, request, failure)
@@ -115,15 +116,14 @@ class Driver(Generic[AnyPlan]):
         if result is not PENDING:
             self._report(plan, is_strict)
             return result
-        with private.ignoring_subclasses():
-            env = plan.bind(request.arguments)
-        if env is None:  # Another thread has changed the model meanwhile, or the recording has sized a lazy layer.
+        if (env := plan.bind(request.arguments)) is None:  # Another thread has changed it, or a lazy layer was sized.
             return request.run_plainly(Refusal("it changed while it was recorded", line=""))
         return self._run(request, plan, env, is_strict)
 
     def find(self, request: Request[AnyPlan]) -> AnyPlan | Refusal | None:
         """Return a plan that holds for the call, or why the model is no longer recorded, or else None."""
-        found = next((plan for plan, _ in self._holding(_modes(), request)), None)
+        plans = self._candidates(_modes(), request)
+        found = next((plan for plan in plans if plan.bind(request.arguments) is not None), None)
         return found or (self._giving_up if self._credit < 1 else None)
 
     def keep(self, request: Request[AnyPlan], plan: AnyPlan) -> None:
@@ -147,13 +147,8 @@ class Driver(Generic[AnyPlan]):
         if private.has_global_hooks() and not private.is_transforming():
             self.warn(Refusal("global hooks must see every step", "Remove them while you train.", ""))
 
-    def _holding(self, modes: Any, request: Request[AnyPlan]) -> Iterator[tuple[AnyPlan, Env]]:
-        for key in request.keys:
-            for plan in self._plans.get((key, modes), ()):
-                with private.ignoring_subclasses():
-                    env = plan.bind(request.arguments)
-                if env is not None:
-                    yield plan, env
+    def _candidates(self, modes: Any, request: Request[AnyPlan]) -> list[AnyPlan]:
+        return [plan for key in request.keys for plan in self._plans.get((key, modes), ())]
 
     def _run(self, request: Request[AnyPlan], plan: AnyPlan, env: Env, is_strict: bool) -> Any:
         if plan.refusal or plan.unfused or plan.faults:

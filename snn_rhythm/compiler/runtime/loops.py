@@ -58,7 +58,8 @@ class LoopPlan(Plan):
     def bind(self, arguments: Any) -> Env | None:
         if self.lengths is None:
             return super().bind(arguments)
-        length = self.lengths.of(_shapes(arguments))
+        with private.ignoring_subclasses():
+            length = self.lengths.of(_shapes(arguments))
         env = None if length is None else super().bind(arguments)
         return env and env | {self.lengths.value: length}
 

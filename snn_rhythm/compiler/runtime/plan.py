@@ -61,7 +61,8 @@ class Plan:
 
     def bind(self, arguments: Any) -> Env | None:
         """Return the sources for a call with these arguments, if the plan holds for it."""
-        objects = self.guards.sources(arguments)
+        with private.ignoring_subclasses():
+            objects = self.guards.sources(arguments)
         return None if objects is None else dict(zip(self.sources, objects))  # noqa: B905
 
     def compute(self, env: Env) -> list[Any]:
