@@ -9,7 +9,6 @@ import operator
 import sys
 import types
 
-import norse.torch as norse
 import numpy as np
 import snntorch as snn
 import torch
@@ -397,6 +396,8 @@ class Model(nn.Module):
         self.keep, self.kept = form.record(self)
         self.fire = _surrogate(self.read if form.use == "in a surrogate" else lambda: 1.0)
         if form.neurons == "norse":
+            import norse.torch as norse
+
             self.lif = norse.LIFCell(norse.LIFParameters(v_th=torch.tensor(0.03)))
         elif form.neurons != "inline":
             self.lif = snn.Leaky(0.8, 0.4, self.fire, init_hidden=form.neurons != "explicit", learn_beta=True)

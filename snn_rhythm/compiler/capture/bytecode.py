@@ -103,7 +103,7 @@ def lines_of(code: types.CodeType, first_line: int) -> dict[int | None, Line]:
             line.imports.append((name, steps[at - 2].argval))
         elif step.opname == "MATCH_CLASS":
             line.reflected.add(None)
-        elif step.opcode in dis.hasfree:
+        elif step.opcode in dis.hasfree or step.opname.endswith("DEREF"):
             line.loads += [(name, Use.READ)] * (step.opname != "MAKE_CELL")
         elif step.opcode in dis.hasname and step.opname not in ("STORE_NAME", "DELETE_NAME"):
             line.unknown = step.opname
