@@ -124,9 +124,7 @@ def test_a_long_stream_is_right_and_keeps_few_schedules(neuron, chunk):
     for part in x.split(chunk):
         y, state = net.stream(part, state)
         parts.append(y)
-    (segment,) = [
-        stage for plans in net._plans._by_shape.values() for stage in plans[0].stages if hasattr(stage, "windows")
-    ]
+    (segment,) = [task for plans in net._driver._plans.values() for task in plans[0].tasks if hasattr(task, "windows")]
     assert sum(window.steps for window in segment.windows._recent) <= 2048
     net.engine = "reference"
     torch.testing.assert_close((torch.cat(parts), state), net.stream(x, first), rtol=1e-4, atol=1e-4)
