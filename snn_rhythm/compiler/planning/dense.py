@@ -52,7 +52,7 @@ class DenseLayer(Folded, abc.ABC):
         """Return the result for `x`, [steps, batch, channels, ...], or None to decline."""
 
 
-class _Convolution(DenseLayer):
+class _DenseConvolution(DenseLayer):
     def _compute(self, x: Tensor, env: Env) -> Tensor | None:
         from snn_rhythm.compiler.backends.cpu.dense import pieces
 
@@ -134,7 +134,7 @@ def dense_layer(group: list[Node], plain: Node | Folded | Stepwise) -> DenseLaye
         return None
     if is_call(node, Kind.CONVOLUTION):
         is_usual = len(node.results[0].shape) == node.op.rank + 2 and not isinstance(given["padding"], str)
-        return _Convolution(node, [plain]) if is_usual and not isinstance(plain, Stepwise) else None
+        return _DenseConvolution(node, [plain]) if is_usual and not isinstance(plain, Stepwise) else None
     return _Norm(node, [plain]) if node.op.kind is Kind.BATCH_NORM and _is_separable(node, plain) else None
 
 
@@ -163,7 +163,7 @@ def _updated(norm: Call, statistic: Operand) -> Value:
 
 def with_norms_in_convolutions(tasks: list[Any], readers: Mapping[Value, Sequence[Node | None]]) -> list[Any]:
     """Return `tasks`, with one task for each convolution of data and the BatchNorm that alone reads it."""
-    convolutions = {task.node.results[0]: task for task in tasks if type(task) is _Convolution}
+    convolutions = {task.node.results[0]: task for task in tasks if type(task) is _DenseConvolution}
     changed: dict[int, DenseLayer | None] = {}
     for task in tasks:
         if type(task) is not _Norm or (before := convolutions.get(task.node.arguments["input"])) is None:

@@ -25,7 +25,7 @@ from snn_rhythm.compiler.backends.cpu.simd.vectors import Pointer, inlined
 FORWARD, SOURCE_GRADIENT, WEIGHT_GRADIENT = range(3)
 
 
-class Layer(NamedTuple):
+class FeatureMap(NamedTuple):
     """This is one side of a convolution, with room to list the part of it that one position needs."""
 
     rows: Rows
@@ -40,10 +40,10 @@ class Layer(NamedTuple):
     listed_neurons: OwnIndices
 
 
-class Convolution(NamedTuple):
+class ConvolutionRecord(NamedTuple):
     task: Number
-    out: Layer
-    into: Layer
+    out: FeatureMap
+    into: FeatureMap
     groups: Number
     taps: Indices
     kernel_size: Number
@@ -55,7 +55,7 @@ class Convolution(NamedTuple):
 
 
 @inlined
-def _list_channels(layer: Layer, on: Active, group: int) -> int:
+def _list_channels(layer: FeatureMap, on: Active, group: int) -> int:
     """List the channels of the group that have an active neuron, and return their number."""
     count, channel, end = 0, group * layer.group_size, (group + 1) * layer.group_size
     for k in range(on.count):
@@ -67,7 +67,7 @@ def _list_channels(layer: Layer, on: Active, group: int) -> int:
 
 
 @inlined
-def _receivers(out: Layer, channels: int, position: int) -> Side:
+def _receivers(out: FeatureMap, channels: int, position: int) -> Side:
     count = 0
     for k in range(channels):
         place = out.places[out.channels[k] * out.positions + position]
@@ -77,7 +77,7 @@ def _receivers(out: Layer, channels: int, position: int) -> Side:
 
 
 @inlined
-def _senders(into: Layer, channels: int, group: int, taps: Pointer, kernel_size: int) -> Side:
+def _senders(into: FeatureMap, channels: int, group: int, taps: Pointer, kernel_size: int) -> Side:
     """List the senders under the `taps`, numbered as the columns of the weights are."""
     count = 0
     for k in range(channels):
@@ -90,7 +90,7 @@ def _senders(into: Layer, channels: int, group: int, taps: Pointer, kernel_size:
 
 
 @inlined
-def convolution(op: Convolution, frame: Pointer) -> None:
+def convolution(op: ConvolutionRecord, frame: Pointer) -> None:
     out_on, into_on = active(op.out.span, frame), active(op.into.span, frame)
     note_places(op.out.places, out_on, True)
     note_places(op.into.places, into_on, True)

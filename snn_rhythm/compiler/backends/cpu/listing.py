@@ -163,14 +163,14 @@ class Listing:
         """Return the share of a wire's neurons that are computed at a typical step."""
         return float(self._typical(self.circuit.masks[wire]).mean())
 
-    def product(self, node: Product, is_backward: bool, is_adding: bool = False) -> products.Product:
+    def product(self, node: Product, is_backward: bool, is_adding: bool = False) -> products.ProductRecord:
         """The weights are laid out along the side that has far more neurons on, so that fewer cache lines are read."""
         (wire,), source = node.outputs, node.source
         target, given = (source, wire) if is_backward else (wire, source)
         is_by_column = is_backward != (self.share(target) > FAR_MORE * self.share(given))
         key = node.weight, is_by_column
         strides = [self.place(name, key) for name in ("row stride", "column stride")][:: -1 if is_backward else 1]
-        return products.Product(
+        return products.ProductRecord(
             target=self.rows_of(target, is_backward),
             receivers=self.span(target),
             source=self.rows_of(given, is_backward),
@@ -207,7 +207,7 @@ class Listing:
         run = circuit.runs[value[0] if kind == "gradient" else value]
         columns = self.array(first_strip(span.size * circuit.strips, circuit.strips, run))
         array = dense.dense, dense.step_stride, dense.sample_stride
-        record = strips.Exchange(rows, span, *array, circuit.strips, run, columns)
+        record = strips.StripExchange(rows, span, *array, circuit.strips, run, columns)
         self.add(part, strips.scatter if is_outward else strips.gather, record)
 
     def read(self, wire: Value, direction: int) -> None:
@@ -313,12 +313,12 @@ class Listing:
         places[tap, source if is_inverted else output] = 1 + (output if is_inverted else source)
         return channels.Taps(self.array(places), count, places.shape[1], node.groups)
 
-    def convolution(self, node: Convolution, task: int, sums: Any = 0) -> convolution.Convolution:
-        def layer(side: str, wire: Value, count: int, is_gradient: bool, listed: int) -> convolution.Layer:
+    def convolution(self, node: Convolution, task: int, sums: Any = 0) -> convolution.ConvolutionRecord:
+        def layer(side: str, wire: Value, count: int, is_gradient: bool, listed: int) -> convolution.FeatureMap:
             rows = self.rows_of(wire, is_gradient)
             lists = (self.floats_for((node, side, name), listed + 1) for name in ("channels", "places", "neurons"))
             places = self.zeros(("places", side), self.widest)
-            return convolution.Layer(
+            return convolution.FeatureMap(
                 rows, self.span(wire), size_of(wire) // count, count // node.groups, places, *lists
             )
 
@@ -332,7 +332,7 @@ class Listing:
             node.weight.shape[1] * kernel_size,
         )
         bias = self.tensor(node.bias) if task == convolution.FORWARD else NOTHING
-        return convolution.Convolution(
+        return convolution.ConvolutionRecord(
             task, out, into, node.groups, self.array(node.taps), kernel_size, self.tensor(node.weight), bias, sums
         )
 

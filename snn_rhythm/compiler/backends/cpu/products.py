@@ -80,7 +80,7 @@ def multiply(out: Side, into: Side, weights: Weights, is_adding: bool) -> None:
             _multiply_block(out, _half_block(out.rows, first, last), into, weights, is_adding)
 
 
-class Product(NamedTuple):
+class ProductRecord(NamedTuple):
     """Going backward, the sides change places, and so do the strides."""
 
     target: Rows
@@ -95,7 +95,7 @@ class Product(NamedTuple):
 
 
 @inlined
-def product(op: Product, frame: Pointer) -> None:
+def product(op: ProductRecord, frame: Pointer) -> None:
     out, into = side_of(op.target, op.receivers, frame), side_of(op.source, op.senders, frame)
     multiply(out, into, Weights(op.weight, op.receiver_stride, op.sender_stride, op.bias), op.is_adding != 0)
 

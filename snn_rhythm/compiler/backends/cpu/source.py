@@ -48,7 +48,7 @@ from {package}.simd.blocks import accumulate
 from {package}.simd.pointers import address_of, prefetch, stream
 
 
-class Cell(NamedTuple):
+class CellRecord(NamedTuple):
     visits: Span
     flags: Bytes
     constants: Floats
@@ -56,7 +56,7 @@ class Cell(NamedTuple):
 {fields}
 
 
-read = reader(Cell, lanes={lanes})
+read = reader(CellRecord, lanes={lanes})
 
 
 def entry(record, frame):

@@ -10,7 +10,7 @@ from snn_rhythm.compiler.backends.cpu.simd.pointers import address_of, as_floats
 from snn_rhythm.compiler.backends.cpu.simd.vectors import BLOCK, Pointer, inlined
 
 
-class Exchange(NamedTuple):
+class StripExchange(NamedTuple):
     rows: Rows
     span: Span
     dense: Floats
@@ -24,14 +24,14 @@ class Exchange(NamedTuple):
 
 
 @inlined
-def _tile_of(op: Exchange, frame: Pointer) -> Pointer:
+def _tile_of(op: StripExchange, frame: Pointer) -> Pointer:
     first = frame[TILE] * lanes_of(op.rows)
     sample, strip = first // op.strips, first % op.strips
     return shifted(op.dense, frame[T] * op.step_stride + sample * op.sample_stride + strip * op.run)
 
 
 @inlined
-def _move(op: Exchange, frame: Pointer, is_outward: bool) -> None:
+def _move(op: StripExchange, frame: Pointer, is_outward: bool) -> None:
     on, lanes, tile = active(op.span, frame), lanes_of(op.rows), _tile_of(op, frame)
     for first in range(0, lanes, BLOCK):
         k = 0
@@ -55,7 +55,7 @@ def _move(op: Exchange, frame: Pointer, is_outward: bool) -> None:
 
 
 @inlined
-def gather(op: Exchange, frame: Pointer) -> None:
+def gather(op: StripExchange, frame: Pointer) -> None:
     """Row k gets the k-th active neuron of each strip, or zeros if there is no array."""
     if address_of(op.dense):
         _move(op, frame, False)
@@ -65,7 +65,7 @@ def gather(op: Exchange, frame: Pointer) -> None:
 
 
 @inlined
-def scatter(op: Exchange, frame: Pointer) -> None:
+def scatter(op: StripExchange, frame: Pointer) -> None:
     """The k-th active neuron of each strip gets row k, and the other neurons get zero."""
     if active(op.span, frame).count < op.span.size:
         tile = _tile_of(op, frame)
