@@ -404,7 +404,7 @@ class Model(nn.Module):
         if form.is_gated and form.neurons != "inline":
             sr.gate(self.lif, sr.Rhythm(WIDTH, period=(2, 4), duty=0.5))
         if form.place == "in a hook":
-            self.into.register_forward_hook(lambda _, __, y: self.keep(y))
+            self.into.register_forward_hook(lambda _, __, y: (self.keep(y), None)[1])
 
     def forward(self, x):
         form, state, zs = self.form, None, []
