@@ -193,7 +193,7 @@ def test_every_recipe(task, tmp_path, monkeypatch):
     model, batch = recipe.build_model().to(DEVICE), splits["train"].batch(np.arange(2), np.random.default_rng(0))
     # The layers make only a few steps, which then stand for all.
     run = sr.Sequential._run
-    monkeypatch.setattr(sr.Sequential, "_run", lambda net, x, *rest: _spread(*run(net, x[:3], *rest), len(x)))
+    monkeypatch.setattr(sr.Sequential, "_run", lambda net, x, *rest: _spread(net, *run(net, x[:3], *rest), len(x)))
     batch = tuple(part.to(DEVICE) for part in batch)
     recipe.loss(model, batch).backward()
     assert {weight.grad.device for weight in model.parameters()} == {DEVICE}
@@ -203,5 +203,6 @@ def test_every_recipe(task, tmp_path, monkeypatch):
 SMALL = {"ndns": {"data.seconds": 0.25}, "store-recall": {"data.sequences": 8}, "dvs-gesture": {"data.steps": 20}}
 
 
-def _spread(y, states, steps):
-    return y[torch.arange(steps) % len(y)], states
+def _spread(net, y, states, steps):
+    is_pooled = any(isinstance(stage.layer, sr.Pool) for stage in net.stages())
+    return y if is_pooled else y[torch.arange(steps) % len(y)], states

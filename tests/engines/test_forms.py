@@ -7,6 +7,7 @@ import norse.torch as norse
 import pytest
 import snntorch as snn
 import torch
+from devices import on_the_cpu
 from pairs import INPUTS, WIDTH, Pair, inputs, recordings
 from snntorch import utils
 from torch import nn
@@ -77,15 +78,17 @@ def mean(net, x):
     return sum(net.head(z) for z in net.spikes(x)) / len(x)
 
 
-@pytest.mark.parametrize("body", [last_of_a_stack, forecast, without_a_batch, checked_on_both_sides, first_spike_times])
+@pytest.mark.parametrize("body", [last_of_a_stack, without_a_batch, checked_on_both_sides, first_spike_times])
 def test_it_is_fused(device, body):
     pair = Pair(lambda: Net(body), device=device)
     for seed in range(2):
         pair.check(inputs(seed=seed))
 
 
-def test_two_loops_that_start_from_the_same_zeros():
-    pair = Pair(lambda: Net(two_encoders))
+@on_the_cpu
+@pytest.mark.parametrize("body", [forecast, two_encoders])
+def test_feedback_that_is_wired_by_hand(body):
+    pair = Pair(lambda: Net(body))
     pair.check(inputs()), pair.check(inputs(seed=1))
 
 
@@ -106,6 +109,7 @@ def twins(net, x):
     return torch.stack(net.spikes(x)), torch.stack(record)
 
 
+@on_the_cpu
 @pytest.mark.parametrize("body", [local_losses, twins])
 def test_parts_that_have_backward_passes_of_their_own(body):
     pair = Pair(lambda: Net(body))
@@ -115,6 +119,7 @@ def test_parts_that_have_backward_passes_of_their_own(body):
     torch.testing.assert_close(*([each.grad for each in net.parameters()] for net in (pair.model, pair.plain)))
 
 
+@on_the_cpu
 def test_results_and_settings_may_be_edited_before_the_backward_pass():
     pair, gradients = Pair(lambda: Net(lambda net, x: [net.head(z) for z in net.spikes(x)])), []
     for net in (pair.fast, pair.plain) * 2:
@@ -126,6 +131,7 @@ def test_results_and_settings_may_be_edited_before_the_backward_pass():
     torch.testing.assert_close(gradients[::2], gradients[1::2])
 
 
+@on_the_cpu
 def test_a_check_that_fails_raises_the_users_own_error():
     pair = Pair(lambda: Net(checked_on_both_sides), "auto")
     pair.check(inputs()), pair.check(inputs())
@@ -134,6 +140,7 @@ def test_a_check_that_fails_raises_the_users_own_error():
     pair.check(inputs(seed=1))
 
 
+@on_the_cpu
 def test_a_few_lengths_make_a_plan_for_all(monkeypatch):
     pair, made = Pair(lambda: Net(mean)), recordings(monkeypatch)
     for steps in (9, 12, 5, 31, 17, 9, 64):
@@ -167,6 +174,7 @@ LENGTH_DEPENDENT = {
 }
 
 
+@on_the_cpu
 @pytest.mark.filterwarnings("ignore:snn_rhythm runs:UserWarning")
 @pytest.mark.parametrize("name", LENGTH_DEPENDENT)
 def test_code_that_two_lengths_do_not_give_away(name):
@@ -207,6 +215,7 @@ class Inline(nn.Module):
         return torch.stack(record)
 
 
+@on_the_cpu
 @pytest.mark.parametrize("is_recurrent", [False, True])
 def test_dynamics_written_in_the_loop(is_recurrent):
     pair = Pair(lambda: Inline(is_recurrent), gated=False)
@@ -216,6 +225,7 @@ def test_dynamics_written_in_the_loop(is_recurrent):
     assert {row.engine for row in in_the_loop} == {"fused"}
 
 
+@on_the_cpu
 def test_a_lightning_module_whose_step_calls_its_inner_model(monkeypatch):
     class Task(lightning.LightningModule):
         def __init__(self):
@@ -233,6 +243,7 @@ def test_a_lightning_module_whose_step_calls_its_inner_model(monkeypatch):
     assert compiled.state_dict().keys() == task.state_dict().keys()
 
 
+@on_the_cpu
 def test_compile_takes_a_model_that_holds_a_sequential():
     class Wrapper(nn.Module):
         def __init__(self):
@@ -246,6 +257,7 @@ def test_compile_takes_a_model_that_holds_a_sequential():
     pair.check(inputs()), pair.check(inputs(seed=1))
 
 
+@on_the_cpu
 def test_sequential_fuses_a_block_with_neurons_inside():
     block = nn.Sequential(nn.Linear(INPUTS, WIDTH), snn.Leaky(0.8, 0.4, init_hidden=True))
     net = sr.gate_model(sr.Sequential(block, nn.Linear(WIDTH, 2), engine="fused"), period=(2, 4), duty=0.5)

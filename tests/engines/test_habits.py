@@ -9,7 +9,7 @@ import habits
 import pytest
 import torch
 from habits import Form, five_calls
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 pytestmark = [pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:snn_rhythm runs:UserWarning")]
@@ -30,6 +30,12 @@ def is_fused(net):
 
 @settings(
     max_examples=int(os.environ.get("SNN_RHYTHM_EXAMPLES", 40)), derandomize="SNN_RHYTHM_EXAMPLES" not in os.environ
+)
+@example(
+    form=Form(habits.by_attrgetter, "in a surrogate", record=habits.history_of_numbers, place="in a hook"),
+    changes={1: 2.0},
+    lengths=(6,) * 5,
+    seed=1,
 )
 @given(
     form=st.builds(

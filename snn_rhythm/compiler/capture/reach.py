@@ -327,13 +327,13 @@ class Reach:
         """Take back what the enclosed trial writes. The list that is yielded then names what that was."""
         since = {key: dict(table.contents) for key, table in self.tables.items()}
         held = {key: _shallow_copy(now) for key, (now, _) in self.containers.items()}
-        lengths = {key: len(items) for key, items in self._accumulated_lists().items()}
+        held |= {key: [*items] for key, items in self._accumulated_lists().items()}  # The trial may come to read one.
         changes: list[Any] = []
         try:
             yield changes
         finally:
             for key, items in self._accumulated_lists().items():
-                changes += items[(length := lengths.get(key, len(self._histories[key]))) :] and ["a list"]
+                changes += items[(length := len(held.get(key, self._histories[key]))) :] and ["a list"]
                 del items[length:]
             for key, table in self.tables.items():
                 before = since.get(key, table.before)
