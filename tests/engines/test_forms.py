@@ -74,6 +74,14 @@ def two_encoders(net, x):
     return net.head(torch.stack(net.spikes(signs[0] + signs[1])))
 
 
+def by_index(net, x):
+    mem, outputs = net.lif.reset_mem(), []
+    for t in range(x.size(0)):
+        spk, mem = net.lif(net.fc(x[t]), mem)
+        outputs.append(net.head(spk))
+    return torch.stack(outputs).mean(0)
+
+
 def mean(net, x):
     return sum(net.head(z) for z in net.spikes(x)) / len(x)
 
@@ -141,8 +149,9 @@ def test_a_check_that_fails_raises_the_users_own_error():
 
 
 @on_the_cpu
-def test_a_few_lengths_make_a_plan_for_all(monkeypatch):
-    pair, made = Pair(lambda: Net(mean)), recordings(monkeypatch)
+@pytest.mark.parametrize("body", [mean, by_index])
+def test_a_few_lengths_make_a_plan_for_all(monkeypatch, body):
+    pair, made = Pair(lambda: Net(body)), recordings(monkeypatch)
     for steps in (9, 12, 5, 31, 17, 9, 64):
         pair.check(inputs(steps))
     assert len(made) == 3  # The first call also sizes the state.

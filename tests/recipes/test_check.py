@@ -3,6 +3,7 @@ import torch
 
 from snn_rhythm.compiler.lowering import operations
 from snn_rhythm.compiler.planning import planner
+from snn_rhythm.compiler.runtime import chains
 from snn_rhythm_recipes.commands import check
 
 
@@ -23,6 +24,7 @@ def test_a_wrong_kernel_fails_the_command(cli, monkeypatch, capsys, is_verified,
     monkeypatch.setitem(operations.ELEMENTWISE, "reciprocal", lambda x: 3 / x)
     if not is_verified:
         monkeypatch.setattr(planner, "verify", lambda *_, **__: None)
+        monkeypatch.setattr(chains, "disagreement", lambda *_, **__: "")
     with pytest.raises(SystemExit, match="checks failed"):
         cli("check")
     assert verdict in capsys.readouterr().out

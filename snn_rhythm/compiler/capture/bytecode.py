@@ -51,7 +51,9 @@ class Line:
     """The variables of which it may touch any attribute. None stands for an object that is not known."""
     has_jumps: bool = False
     decides: bool = False
-    """Whether it branches, compares, slices, looks up, or does more with numbers than add, multiply or divide."""
+    """Whether it branches, compares, slices, or does more with numbers than add, multiply or divide."""
+    looked_into: set[str | None] = field(default_factory=set)
+    """The variables that it indexes, which is a decision unless they are tensors. None stands for any other object."""
     measures: bool = False
     """Whether the lengths of its tensors may matter to it without its asking them."""
     has_slices: bool = False
@@ -132,10 +134,12 @@ def _note_decision(steps: list[dis.Instruction], at: int, line: Line) -> None:
     is_cut = has_bounds or name in _CUTTING or (isinstance(step.argval, slice) and step.argval != slice(None))
     # A difference may be negative, and then gives an empty range or list, as a late start does.
     is_linear = step.opname != "BINARY_OP" or step.argrepr.rstrip("=") in ("+", "*", "/", "@", "[]")
-    is_lookup = (step.opname == "BINARY_SUBSCR" or step.argrepr == "[]") and not _is_constant(steps[at - 1])
+    if (step.opname == "BINARY_SUBSCR" or step.argrepr == "[]") and not _is_constant(steps[at - 1]):
+        subject = [each for each in steps[:at] if _span(each)[0] == _span(step)[0]]
+        line.looked_into.add(_variable(subject[0]) if len(subject) == 1 else None)
     starts_late = name == "range" and _starts_late(steps[at:])
     is_branch = name in _ROUNDING or bool(_BRANCH.fullmatch(step.opname))
-    line.decides |= is_cut or not is_linear or is_lookup or starts_late or is_branch
+    line.decides |= is_cut or not is_linear or starts_late or is_branch
     line.measures |= name in (*_CUTTING, "len")
     line.has_slices |= is_cut
 

@@ -26,8 +26,10 @@ class Decisions:
 
     def begin(self, line: Line, frame: types.FrameType) -> None:
         """Note that a deciding line is about to run."""
-        key = self._running[id(frame)] = frame.f_code, frame.f_lineno
         variables = frame.f_locals
+        if not line.decides and all(isinstance(variables.get(name or ""), Tensor) for name in line.looked_into):
+            return
+        key = self._running[id(frame)] = frame.f_code, frame.f_lineno
         self.has_cuts |= line.has_slices
         values = [*map(variables.get, line.variables), *(frame.f_globals.get(names[0]) for names in line.globals)]
         self.seen.add((key, tuple([_numbers(value, line) for value in values])))

@@ -126,7 +126,7 @@ class Watch:
         self.reach.enter(code)
         lines = lines_of(code, code.co_firstlineno)
         pending, decisions = dict(lines), self.decisions
-        deciding = {number: line for number, line in lines.items() if line.decides}
+        deciding = {number: line for number, line in lines.items() if line.decides or line.looked_into}
 
         def on_line(frame: types.FrameType, event: str, argument: Any) -> None:
             number = frame.f_lineno
