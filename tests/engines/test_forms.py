@@ -100,6 +100,17 @@ def test_feedback_that_is_wired_by_hand(body):
     pair.check(inputs()), pair.check(inputs(seed=1))
 
 
+@on_the_cpu
+def test_a_recurrent_layer_of_pytorchs_after_the_loop():
+    def make():
+        net = Net(lambda net, x: net.gru(torch.stack(net.spikes(x)))[0])
+        net.gru = nn.GRU(WIDTH, 2)
+        return net
+
+    pair = Pair(make)
+    pair.check(inputs()), pair.check(inputs(seed=1))
+
+
 def local_losses(net, x):
     first, second, records = net.lif.reset_mem(), net.out.reset_mem(), ([], [])
     for frame in x:

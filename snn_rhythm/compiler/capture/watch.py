@@ -174,6 +174,8 @@ class Watch:
         if names[0] not in table.contents:
             self.reach.add(builtins.get(names[0]))
         while len(names) > 1 and isinstance(module := table.contents.get(names[0]), types.ModuleType):
+            if module.__name__ == "torch._VF":  # It forwards to PyTorch's operators, for recurrent layers.
+                return
             if names[1] not in vars(module):
                 raise objects.opaque(f"{module.__name__}.{names[1]}")
             self.reach.pass_through(table, names[0])

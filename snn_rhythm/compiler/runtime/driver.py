@@ -174,7 +174,7 @@ class Driver(Generic[AnyPlan]):
         newest = (self._plans.get(key) or [*self._plans.values()][-1])[0]
         if self._giving_up is None:
             what = newest.guards.culprit(request.arguments) if key in self._plans else "the shape of its input"
-            remedy = "Keep a number that changes in a tensor." if key in self._plans else "Pad it to a few sizes."
+            remedy = "Pass or keep what changes as a tensor." if key in self._plans else "Pad it to a few sizes."
             reason = f"{what} changes with every call, so that recording it would cost more than it saves"
             self._giving_up = newest.refusal or Refusal(str(failure or reason), remedy, newest.line * (not failure))
         self._credit += _TOLERATED_WASTE * request.worth(newest)

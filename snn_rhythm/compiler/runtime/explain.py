@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from snn_rhythm.adapter import bare_class_of
 from snn_rhythm.compiler.capture.refusal import Refusal
-from snn_rhythm.compiler.ir.nodes import Call, NeuronStep
+from snn_rhythm.compiler.ir.nodes import Call, NeuronStep, is_call
+from snn_rhythm.compiler.ir.ops import Kind
 from snn_rhythm.compiler.passes.readouts import pooled_linear
 from snn_rhythm.compiler.planning.planner import Verdict
 from snn_rhythm.compiler.planning.segment import Segment
@@ -60,6 +61,8 @@ class Explanation(list[LayerPlan]):
         repeats = Counter((verdict.node.place.line, verdict.node.name) for verdict in plan.verdicts)
         for verdict in plan.verdicts:
             node, (name, kind, line) = verdict.node, verdict.node.place
+            if is_call(node, Kind.FILL) or (node.name.startswith("_") and not node.name.endswith("_")):
+                continue  # It is a constant, or one of the compiler's own helpers.
             if name in layers:
                 rows.setdefault((name, kind), []).append(verdict)
             elif line and (
