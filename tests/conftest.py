@@ -35,6 +35,7 @@ def device(request, monkeypatch):
 
         # It is slow there, and the tests do as much.
         monkeypatch.setattr(pretend.planner, "verify", lambda *_, **__: None)
+        monkeypatch.setattr("snn_rhythm.compiler.runtime.chains.ChainRequest._verify", lambda *_: None)
     return request.param
 
 

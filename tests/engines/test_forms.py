@@ -69,8 +69,11 @@ def first_spike_times(net, x):
     return times, net.head(torch.stack(spikes))
 
 
+ENCODER = norse.ConstantCurrentLIFEncoder(9)
+
+
 def two_encoders(net, x):
-    signs = [norse.ConstantCurrentLIFEncoder(9)(gain * x[0]) for gain in (9, 5)]
+    signs = [ENCODER(gain * x[0]) for gain in (9, 5)]
     return net.head(torch.stack(net.spikes(signs[0] + signs[1])))
 
 
