@@ -10,6 +10,7 @@ import torch
 from catalogue import SPIKINGJELLY, N
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pairs import recordings
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
@@ -111,6 +112,14 @@ def test_compile_fuses_a_convolutional_network(batch):
     rows = {row.name: row for row in fast.explain(x)}
     assert "once" in rows["layers.0"].reason
     assert {rows[f"layers.{at}"].engine for at in (1, 2, 3, 4, 6, 7)} == {"fused"}
+
+
+def test_a_model_that_resets_itself_is_not_recorded_at_every_call(monkeypatch):
+    x = torch.rand(3, 1, 8, 8)
+    fast, made = sr.compile(sr.gate_model(Convolutional(), x), "fused"), recordings(monkeypatch)
+    for _ in range(5):
+        fast(x)
+    assert len(made) <= 2  # Its state is a number at first, and a tensor from then on.
 
 
 @pytest.mark.parametrize("mode", "sm")

@@ -4,6 +4,7 @@ Past a budget, the tensors that autograd saves are dropped, since a plan is abou
 call turns out to run plainly after all, they are computed again from the recorded operations, as in checkpointing.
 """
 
+import ctypes
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -21,6 +22,9 @@ BUDGET = 1 << 28
 """The most bytes of activations that a recording or a verification keeps."""
 _BYTES_OF_A_NODE = 1 << 14
 """Autograd's own bookkeeping is counted too, and so is its time."""
+_BYTES_BETWEEN_TRIMS = 1 << 26
+_trim_heap = getattr(ctypes.CDLL(private.CORE_LIBRARY), "malloc_trim", int)
+"""The graph's small objects settle in the gaps that dropped tensors leave, so glibc would keep all of that memory."""
 
 
 def saved_bytes(node: Node) -> int:
@@ -59,7 +63,10 @@ class Activations:
         if self._first_dropped is not None:
             for slot in self._slots[self._dropped :]:
                 slot[0] = None
-            self._dropped = len(self._slots)
+            self._dropped, self._bytes = len(self._slots), self._bytes + saved_bytes(node)
+            if self._bytes > _BYTES_BETWEEN_TRIMS:
+                self._bytes = 0
+                _trim_heap(0)
         elif (total := self._bytes + saved_bytes(node)) <= BUDGET:
             self._bytes = total
         else:

@@ -50,6 +50,8 @@ class LoopCapture:
         self.interceptor = Interceptor(self.recorder)
         self._model, self._arguments = model, arguments
         owner = getattr(model, "__self__", model)
+        # A host's cache may lead to them before any name does.
+        self._parts = (*owner.modules(),) if isinstance(owner, nn.Module) else ()
         if isinstance(owner, nn.Module):
             self.recorder.places.names = {id(vars(module)): name for name, module in owner.named_modules()}
             self.watch.reach.host_caches.update(name for adapter in adapters_in(owner) for name in adapter.caches)
@@ -58,7 +60,7 @@ class LoopCapture:
         """Call `function`, whose side effects happen as usual. Return its result, and its trace or why it has none."""
         recorder, reach, had_gradients = self.recorder, self.watch.reach, torch.is_grad_enabled()
         with self.interceptor.intercepting():
-            recorder.attempt(reach.add, (self._model, function))
+            recorder.attempt(reach.add, (self._model, function, self._parts))
             recorder.attempt(reach.take_arguments)
             with recorder.recording():
                 result = function(*self._arguments[0], **self._arguments[1])
