@@ -18,6 +18,8 @@ from snn_rhythm.support import private
 
 _VALUES, _GRADIENTS = 1e-4, 2e-3
 """The relative errors that need no explanation."""
+_RESIDUE = 2e-6
+"""A result may differ by so much in each entry in any case, as where a BatchNorm takes a constant from itself."""
 _NUDGE, _NUDGE_AT_LOW_PRECISION = 1e-5, 3e-2
 _MARGIN = 4
 _PRECISIONS: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
@@ -56,7 +58,8 @@ def disagreement(
     reruns: list[tuple[list[Tensor], Gradients]] = []
     for side, (name, tolerance) in enumerate([("results", _VALUES), ("gradients", _GRADIENTS)]):
         for at, pair in enumerate(zip((ours, our_gradients)[side], (theirs, their_gradients)[side], strict=True)):
-            if not (error := _distance(*pair)) <= tolerance * _distance(None, pair[1]):
+            floor = 0 if side else _RESIDUE * math.sqrt(theirs[at].numel())
+            if not (error := _distance(*pair)) <= max(tolerance * _distance(None, pair[1]), floor):
                 # Rounding explains nothing in a computation that does not even repeat itself.
                 again, *nudged = reruns = reruns or [outcome(each) for each in (env, *_nudged(env))]
                 is_steady = _distance(again[side][at], pair[0]) <= tolerance * _distance(None, pair[1])
