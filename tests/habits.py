@@ -394,7 +394,7 @@ class Model(nn.Module):
         self.into, self.head, self.spare = nn.Linear(INPUTS, WIDTH), nn.Linear(WIDTH, 2), nn.Linear(WIDTH, 2)
         self.read, self.change = form.setting(self)
         self.keep, self.kept = form.record(self)
-        self.fire = _surrogate(self.read if form.use == "in a surrogate" else lambda: 1.0)
+        self.fire = surrogate(self.read if form.use == "in a surrogate" else lambda: 1.0)
         if form.neurons == "norse":
             import norse.torch as norse
 
@@ -436,7 +436,7 @@ class Model(nn.Module):
         return (self.lif(current), None) if self.form.neurons in ("hidden", "carried") else self.lif(current, state)
 
 
-def _surrogate(slope):
+def surrogate(slope):
     class Spike(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):

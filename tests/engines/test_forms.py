@@ -8,6 +8,7 @@ import pytest
 import snntorch as snn
 import torch
 from devices import on_the_cpu
+from habits import surrogate
 from pairs import INPUTS, WIDTH, Pair, inputs, recordings
 from snntorch import utils
 from torch import nn
@@ -206,15 +207,7 @@ def test_code_that_two_lengths_do_not_give_away(name):
         pair.check(inputs(steps))
 
 
-class Spike(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return (x > 0).float()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * torch.exp(-ctx.saved_tensors[0].square())
+spike = surrogate(lambda: 1.0)
 
 
 class Inline(nn.Module):
@@ -234,7 +227,7 @@ class Inline(nn.Module):
             adaptation = 0.9 * adaptation + self.coupling * potential + 0.5 * spikes
             current = currents[t] if self.back is None else currents[t] + self.back(spikes)
             potential = decay * (potential - spikes) + (1 - decay) * (current - adaptation)
-            record.append(spikes := Spike.apply(potential - 0.1))
+            record.append(spikes := spike(potential - 0.1))
         return torch.stack(record)
 
 

@@ -19,19 +19,14 @@ _MOST_ITEMS, _MOST_BYTES = 20_000, 1 << 20
 _TENSOR, _STATE_TYPES = object(), ({str}, {Tensor})
 
 
-class _Same:
+class Identity:
     """Equal to another only around the same object."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
-
-
-def identity_of(value: Any) -> Any:
-    """Return a description that no other object has, for a container whose items are guarded one by one."""
-    return _Same(value)
+        return isinstance(other, Identity) and other.value is self.value
 
 
 def describe(value: Any, leaves: list[Any], visit: Callable[[Any], Any] | None = None) -> Any:
@@ -62,7 +57,7 @@ def describe(value: Any, leaves: list[Any], visit: Callable[[Any], Any] | None =
         if value.nbytes > _MOST_BYTES or value.dtype.hasobject:
             raise Refusal(f"it reads a NumPy array of objects or of over {_MOST_BYTES} bytes", "Make it a tensor.")
         return value.dtype, value.shape, seen.tobytes()
-    return _Same(value)
+    return Identity(value)
 
 
 class Contents:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from snn_rhythm import clock
 from snn_rhythm.compiler.capture import objects, tables
 from snn_rhythm.compiler.capture.bytecode import REFLECTION, Use
-from snn_rhythm.compiler.capture.guards import Absence, Assumptions, Entry, describe, identity_of
+from snn_rhythm.compiler.capture.guards import Absence, Assumptions, Entry, Identity, describe
 from snn_rhythm.compiler.capture.refusal import Refusal
 from snn_rhythm.compiler.capture.tables import ABSENT, Table
 from snn_rhythm.gating.registry import adapter_for, is_neuron, supported_neurons
@@ -110,7 +110,7 @@ class Reach:
         elif key in (*private.MODULE_CONTENTS, *private.MODULE_HOOKS) and isinstance(before, dict):
             table.read.add(key)
             if key == "_modules":  # Deleting a layer of an `nn.Sequential` replaces this dict.
-                self._entries[id(table), key] = Entry(table.contents, key, before, identity_of(before), [])
+                self._entries[id(table), key] = Entry(table.contents, key, before, Identity(before), [])
             self._open(self.table(before))
         else:
             table.read.add(key)
