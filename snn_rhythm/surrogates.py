@@ -49,6 +49,20 @@ class Triangular(Surrogate):
 
 
 @dataclass(frozen=True)
+class Exponential(Surrogate):
+    """`height * exp(-|x| / scale)`, as in SLAYER (Shrestha and Orchard, 2018)."""
+
+    scale: float = 0.2
+    height: float = 0.5
+
+    def __post_init__(self) -> None:
+        _require_positive(self)
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return torch.exp(x.abs() * (-1 / self.scale)) * self.height
+
+
+@dataclass(frozen=True)
 class MultiGaussian(Surrogate):
     """A normal density of deviation `sigma` between two wide negative ones (Yin, Corradi and Bohté, 2021)."""
 

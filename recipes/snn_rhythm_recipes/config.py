@@ -57,9 +57,9 @@ class Section(BaseModel):
 
 
 class SurrogateConfig(Section):
-    shape: Literal["rectangular", "triangular", "multi-gaussian"] = "rectangular"
+    shape: Literal["rectangular", "triangular", "exponential", "multi-gaussian"] = "rectangular"
     width: PositiveFloat = 1.0
-    """The whole width of the rectangle or triangle, or twice the central Gaussian's deviation."""
+    """The whole width of the rectangle or triangle, or twice the exponential's scale or the Gaussian's deviation."""
     height: PositiveFloat = 1.0
     """A factor on the surrogate."""
 
@@ -68,6 +68,8 @@ class SurrogateConfig(Section):
             return surrogates.Rectangular(self.width, self.height)
         if self.shape == "triangular":
             return surrogates.Triangular(self.width / 2, self.height)
+        if self.shape == "exponential":
+            return surrogates.Exponential(self.width / 2, self.height)
         return surrogates.MultiGaussian(sigma=self.width / 2, height=self.height / 2)
 
 
@@ -118,6 +120,9 @@ class LayerRule(RhythmConfig):
     period: Period = (10, 50)
     layer_periods: dict[NonNegativeInt, Period] | None = None
     """Other ranges for single layers, counted from 0."""
+    hidden_gain: PositiveFloat = 1.0
+    readout_gain: PositiveFloat = 1.0
+    """Fixed factors on the weights between hidden layers and on the readout's, which make up for fewer spikes."""
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
@@ -139,18 +144,26 @@ class LayerRule(RhythmConfig):
         raise NotImplementedError
 
 
-class SampleRule(LayerRule):
-    """`sample`: independent draws, as the paper describes."""
+class DutyRule(LayerRule):
+    """What the rules with a duty share."""
 
     duty: Duty = (0.1, 0.1)
     phase: float = 1.0
     """Phases run from 0 up to this."""
 
+
+class SampleRule(DutyRule):
+    """`sample`: independent draws, as the paper describes."""
+
+    spacing: Literal["linear", "log"] = "linear"
+    """"log" spreads the periods evenly in their logarithm, so that more of them are short."""
+
     def build(self, index: int, size: Any, seed: int, length: int | None) -> sr.Rhythm:
-        return sr.Rhythm(size, period=self.period_of(index), duty=self.duty, phase=(0, self.phase), seed=seed)
+        period, phase = self.period_of(index), (0, self.phase)
+        return sr.Rhythm(size, period=period, duty=self.duty, phase=phase, seed=seed, spacing=self.spacing)
 
 
-class RampRule(SampleRule):
+class RampRule(DutyRule):
     """`ramp`: period, duty and shift rise along the layer, as in the authors' code."""
 
     rounding: Literal["ceil", "round"] = "ceil"

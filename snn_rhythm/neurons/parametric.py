@@ -4,10 +4,11 @@ import math
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn_rhythm.adapter import Role, State
 from snn_rhythm.neurons.base import SPIKING_ROLES, Neuron, PerNeuron
+from snn_rhythm.surrogates import Exponential
 
 
 class PLIF(Neuron):
@@ -80,6 +81,58 @@ class AdLIF(Neuron):
         w = beta * state["w"] + a * state["mem"] + b * state["spk"]
         leaked = alpha * (state["mem"] - self.threshold * self.pending_reset(state))
         return self.fire(leaked + (1 - alpha) * (self.current(x, state) - w), self.threshold) | {"w": w}
+
+
+class SEAdLIF(Neuron):
+    """Adaptive LIF in symplectic Euler form (Baronig et al., 2025), whose potential can oscillate and stays stable.
+
+    ```
+    mem = α mem + (1 − α) (I − w)            α = exp(−1 / tau_mem)
+    spk = mem > θ
+    mem = mem (1 − spk)                      no gradient via the reset
+    w   = β w + (1 − β) (a mem + b spk)      β = exp(−1 / tau_adapt)
+    ```
+
+    `tau_mem`, `tau_adapt`, `a` and `b` are learned per neuron. Each argument of these names is a (low, high) range, in
+    which the values start uniformly and stay. The state is `(spk, mem, w)`. As `mem` and `w` drive each other, both are
+    held while the neuron is off. `options` are those of `Neuron`.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        *,
+        tau_mem: tuple[float, float] = (5.0, 25.0),
+        tau_adapt: tuple[float, float] = (60.0, 300.0),
+        a: tuple[float, float] = (0.0, 120.0),
+        b: tuple[float, float] = (0.0, 240.0),
+        threshold: float = 1.0,
+        **options: Any,
+    ) -> None:
+        roles = {"spk": Role.SPIKE, "mem": Role.HELD, "w": Role.HELD}
+        super().__init__(size, roles, **{"spike_grad": Exponential(), **options})
+        self.threshold, self.bounds = threshold, {"tau_mem": tau_mem, "tau_adapt": tau_adapt, "a": a, "b": b}
+        for name, (low, high) in self.bounds.items():
+            if not (0 <= low <= high < math.inf) or (low == 0 and name.startswith("tau")):
+                raise ValueError(f"{name} must be a positive (low, high) range, got {(low, high)!r}")
+            self.per_neuron(f"{name}_logit", torch.rand(size).logit(eps=0.01), learn=True)
+        if self.recurrent is not None:
+            nn.init.orthogonal_(self.recurrent.weight)
+            nn.init.zeros_(self.recurrent.bias)
+
+    def constants(self) -> list[Tensor]:
+        """The present `tau_mem`, `tau_adapt`, `a` and `b`, each [size]."""
+        return [
+            low + (high - low) * getattr(self, f"{name}_logit").sigmoid() for name, (low, high) in self.bounds.items()
+        ]
+
+    def dynamics(self, x: Tensor, state: State) -> State:
+        tau_mem, tau_adapt, a, b = self.constants()
+        alpha, beta = torch.exp(-1 / tau_mem), torch.exp(-1 / tau_adapt)
+        mem = alpha * state["mem"] + (1 - alpha) * (self.current(x, state) - state["w"])
+        spk = self.spike_grad(mem - self.threshold)
+        mem = mem * (1 - spk.detach())
+        return {"spk": spk, "mem": mem, "w": beta * state["w"] + (1 - beta) * (a * mem + b * spk)}
 
 
 class Integrator(Neuron):

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import snn_rhythm as sr
+from snn_rhythm.gating.gain import amplify
 from snn_rhythm.gating.gates import layer_seed
 from snn_rhythm_recipes.config import Config, LayerRule
 from snn_rhythm_recipes.models.families import Ffsnn
@@ -65,13 +67,23 @@ def hidden_layer(config: Config, index: int, inputs: int, width: int, length: in
     """One of those layers."""
     model = config.model
     weights = [] if model.owns_weights else model.synapses(inputs, width)
+    if index and weights:
+        amplified(weights[0], getattr(config.rhythm, "hidden_gain", 1))
     dropout = [nn.Dropout(model.dropout)] if model.dropout else []
     return [*weights, gated(config, index, model.neuron(index, inputs, width), width, length), *dropout]
 
 
 def readout(config: Config, inputs: int, outputs: int) -> list[nn.Module]:
     """A linear map, followed in the dendritic families by a leaky integrator."""
-    return config.model.readout(inputs, outputs)
+    first, *rest = config.model.readout(inputs, outputs)
+    return [amplified(first, getattr(config.rhythm, "readout_gain", 1)), *rest]
+
+
+def amplified(layer: nn.Module, gain: float) -> nn.Module:
+    """`layer`, whose weight now counts `gain` times."""
+    if gain != 1:
+        amplify(layer, "weight", torch.tensor(float(gain)))
+    return layer
 
 
 def convolutions(config: Config, shape: tuple[int, ...]) -> tuple[list[nn.Module], int]:

@@ -23,6 +23,7 @@ _UNLABELLED = -1
 class Ecg(Task):
     """The six waves of a heartbeat, step by step, from the QT Database."""
 
+    families = (*Task.families, "se-adlif")
     layout = (
         "The folder must hold QTDB_train.mat and QTDB_test.mat. They have no download of their own: "
         "copy them from the authors' repository, https://github.com/YinsongYan/Rhythm-SNN."
@@ -62,7 +63,7 @@ class Ecg(Task):
         config, depth, width = self.config, len(self.config.model.widths), self.config.model.widths[-1]
         layers = models.hidden_layers(config, _CHANNELS, _SEGMENT)
         if not _has_spiking_output(config):
-            layers += [nn.Linear(width, _WAVES), sr.neurons.Integrator(_WAVES, beta=0.5)]
+            layers += [models.readout(config, width, _WAVES)[0], sr.neurons.Integrator(_WAVES, beta=0.5)]
         else:
             output = models.gated(config, depth, config.model.neuron(depth, width, _WAVES), _WAVES, _SEGMENT)
             layers += [*config.model.synapses(width, _WAVES), sr.StateOf(output, "mem")]

@@ -1,5 +1,6 @@
 """Keyword spotting on Google's Speech Commands."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -13,6 +14,7 @@ from torch import nn
 from snn_rhythm_recipes import models
 from snn_rhythm_recipes.config import Fraction, Section
 from snn_rhythm_recipes.data.audio import AUDIO_FILES, RATE, mel_options, mel_power, peak_normalised, read_audio
+from snn_rhythm_recipes.data.cache import SampleCache
 from snn_rhythm_recipes.data.digests import file_digest, refuse_copied_folders
 from snn_rhythm_recipes.data.files import MissingDataError, entries, fetch, find, lines, subfolders, unwrapped
 from snn_rhythm_recipes.data.splits import Batch, Split
@@ -21,7 +23,7 @@ from snn_rhythm_recipes.task import Task
 
 CLASSES = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go", "silence", "unknown")
 _SILENCE, _UNKNOWN = 10, 11
-_COMPARED_CLIPS = 20
+_COMPARED_CLIPS, _FRAME_MS, _CACHE_VERSION = 20, 10, 1
 _MEL = mel_options("hann", 480, 4000)
 _BANDS = _MEL["n_mels"]
 _ARCHIVE = "https://storage.googleapis.com/download.tensorflow.org/data/speech_commands_v0.02.tar.gz"
@@ -43,7 +45,7 @@ class SpeechCommands(Task):
         compression: Literal["log1p", "log"] = "log1p"
         """log(1 + M / max M), as in the authors' code, or the logarithm over a range of 60 dB."""
         shift_ms: NonNegativeFloat = 0
-        """Training clips are moved in time by up to this much."""
+        """Training clips are moved in time by up to this much, in whole frames of 10 ms."""
         stretch: Fraction = 0.0
         """Their features are made slower or faster by up to this share."""
         band_shift: Annotated[int, Field(ge=0, lt=_BANDS)] = 0
@@ -96,13 +98,30 @@ class SpeechCommands(Task):
 
 def features(audio: np.ndarray, compression: str) -> np.ndarray:
     """[B, 16000] to [101, B, 120]: log-mel bands and two orders of deltas. Each clip is scaled on its own."""
+    return _with_deltas(_bands(audio, compression), compression)
+
+
+def _bands(audio: np.ndarray, compression: str) -> np.ndarray:
+    """[B, 16000] to [101, B, 40]."""
     power = mel_power(peak_normalised(audio), _MEL)
     power = power / power.max(axis=(1, 2), keepdims=True).clip(min=1e-20)
-    bands = np.log1p(power) if compression == "log1p" else np.log(power + 1e-6)
-    stacked = np.concatenate([bands, *(librosa.feature.delta(bands, order=order) for order in (1, 2))], axis=1)
+    return (np.log1p(power) if compression == "log1p" else np.log(power + 1e-6)).transpose(2, 0, 1)
+
+
+def _with_deltas(bands: np.ndarray, compression: str) -> np.ndarray:
+    """[101, B, 40] to [101, B, 120]."""
+    centred = bands - bands.mean(axis=0)  # Deltas ignore the mean, and would only be rounded more coarsely with it.
+    deltas = np.tensordot(_delta_filters(len(bands)), centred, axes=1)
+    stacked = np.concatenate([bands, *deltas], axis=2, dtype=np.float32)
     if compression == "log":
-        stacked -= stacked.mean(axis=2, keepdims=True)
-    return np.ascontiguousarray((stacked / (stacked.std(axis=2, keepdims=True) + 1e-4)).transpose(2, 0, 1), np.float32)
+        stacked -= stacked.mean(axis=0)
+    return stacked / (stacked.std(axis=0) + 1e-4)
+
+
+@functools.cache
+def _delta_filters(steps: int) -> np.ndarray:
+    """librosa's deltas of order 1 and 2 as matrices [2, steps, steps], which are quicker to apply."""
+    return np.stack([librosa.feature.delta(np.eye(steps), order=order, axis=0) for order in (1, 2)], dtype=np.float32)
 
 
 def warped(clips: np.ndarray, speeds: np.ndarray, shifts: np.ndarray) -> np.ndarray:
@@ -111,8 +130,15 @@ def warped(clips: np.ndarray, speeds: np.ndarray, shifts: np.ndarray) -> np.ndar
     middle = (steps - 1) / 2
     times = np.rint((np.arange(steps)[:, None] - middle) * speeds + middle).clip(0, steps - 1).astype(int)
     bands = (np.arange(_BANDS) - shifts[:, None]).clip(0, _BANDS - 1)
-    orders = clips[times, np.arange(batch)].reshape(steps, batch, -1, _BANDS)
-    return np.take_along_axis(orders, bands[None, :, None], axis=-1).reshape(clips.shape)
+    played, columns = (
+        clips[times, np.arange(batch)],
+        (bands[:, None] + _BANDS * np.arange(3)[:, None]).reshape(batch, -1),
+    )
+    return (
+        played.reshape(steps, -1)
+        .take((columns + 3 * _BANDS * np.arange(batch)[:, None]).ravel(), axis=1)
+        .reshape(clips.shape)
+    )
 
 
 class _Clip(NamedTuple):
@@ -138,8 +164,10 @@ def _with_silence(paths: list[Path], noises: list[Path], split: str) -> list[_Cl
 class _Clips(Split):
     def __init__(self, clips: list[_Clip], options: SpeechCommands.Options, training: bool) -> None:
         self.clips, self.compression = clips, options.compression
-        self.shift = round(options.shift_ms * RATE / 1000) if training else 0
+        self.shift = round(options.shift_ms / _FRAME_MS) * training
         self.stretch, self.band_shift = options.stretch * training, options.band_shift * training
+        self.cache = SampleCache(("gsc", _CACHE_VERSION, self.compression, _MEL))
+        self.digests: dict[Path, str] = {}
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -158,11 +186,16 @@ class _Clips(Split):
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
         clips = [self.clips[index] for index in indices]
-        audio = [
-            np.roll(read_audio(clip.path, RATE, clip.position), rng.integers(-self.shift, self.shift + 1))
-            for clip in clips
-        ]
+        moved = [np.roll(self._read(clip), rng.integers(-self.shift, self.shift + 1), axis=0) for clip in clips]
         speeds = 1 + self.stretch * rng.uniform(-1, 1, len(clips))
         shifts = rng.integers(-self.band_shift, self.band_shift + 1, len(clips))
-        x = warped(features(np.stack(audio), self.compression), speeds, shifts)
+        x = warped(_with_deltas(np.stack(moved, axis=1), self.compression), speeds, shifts)
         return torch.from_numpy(x), torch.tensor([clip.label for clip in clips])
+
+    def _read(self, clip: _Clip) -> np.ndarray:
+        """Its bands, [101, 40]. A clip is decoded only once."""
+        if clip.path not in self.digests:
+            self.digests[clip.path] = file_digest(clip.path)
+        if (key := (self.digests[clip.path], float(clip.position))) not in self.cache:
+            self.cache[key] = _bands(read_audio(clip.path, RATE, clip.position)[None], self.compression)[:, 0]
+        return self.cache[key]

@@ -12,6 +12,7 @@ from typing import IO, Annotated, Any
 
 import h5py
 import numpy as np
+import torch
 from pydantic import Field, PositiveInt
 from torch import nn
 
@@ -42,6 +43,8 @@ class SpikingDigits(Task):
     class Options(Section):
         steps: PositiveInt = 1000
         """Frames in a sample's first second."""
+        pool: Annotated[int, Field(ge=1, le=_UNITS)] = 1
+        """So many neighbouring units count as one input."""
         shift: Annotated[int, Field(ge=0, lt=_UNITS)] = 0
         """Training samples are moved by up to this many units, as another voice would move them."""
         stretch: Fraction = 0.0
@@ -78,12 +81,13 @@ class SpikingDigits(Task):
         return f"Validation: {self._validation}"
 
     def input_encoding(self) -> dict[str, Any]:
-        description = f"each unit's spikes, in {self.options.steps} frames of the first second"
-        return {"shape": [_UNITS], "description": description}
+        units = "each unit" if self.options.pool == 1 else f"each {self.options.pool} neighbouring units"
+        description = f"the spikes of {units}, in {self.options.steps} frames of the first second"
+        return {"shape": [_inputs(self.options)], "description": description}
 
     def build_model(self) -> nn.Module:
         config = self.config
-        layers = models.hidden_layers(config, _UNITS)
+        layers = models.hidden_layers(config, _inputs(self.options))
         readout: list[Any] = models.readout(config, config.model.widths[-1], _CLASSES)
         if isinstance(config.model, DhSfnn):
             nn.init.xavier_normal_(readout[0].weight)
@@ -129,15 +133,29 @@ def _read_samples(path: Path) -> tuple[list[Sample], np.ndarray]:
     return samples, speakers
 
 
+def _inputs(options: Any) -> int:
+    return -(-_UNITS // options.pool)
+
+
 def _binned(options: Any, sample: Sample, _: np.random.Generator) -> tuple[np.ndarray, int]:
-    (times, units, label), steps = sample, options.steps
-    frames = frames_by_duration((times.astype(np.float64) * _SECOND).round(), steps, _SECOND)
-    counts = np.bincount(frames * _UNITS + units.astype(np.int64), minlength=steps * _UNITS)
-    return counts.reshape(steps, _UNITS).astype(np.float32), label
+    times, units, label = sample
+    return _counts(options, _as_float64(times), units.astype(np.int32)), label
 
 
 def _varied(options: Any, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, int]:
     times, units, label = sample
-    units = units.astype(np.int64) + rng.integers(-options.shift, options.shift + 1)
-    times, kept = times.astype(np.float64) * (1 + options.stretch * rng.uniform(-1, 1)), (units >= 0) & (units < _UNITS)
-    return _binned(options, (times[kept], units[kept], label), rng)
+    units = units.astype(np.int32) + int(rng.integers(-options.shift, options.shift + 1))
+    times, kept = _as_float64(times) * (1 + options.stretch * rng.uniform(-1, 1)), (units >= 0) & (units < _UNITS)
+    return _counts(options, times[kept], units[kept]), label
+
+
+def _as_float64(times: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(times).double().numpy()  # NumPy is several times slower at widening SHD's float16.
+
+
+def _counts(options: Any, times: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """float32 [steps, inputs]."""
+    steps, inputs = options.steps, _inputs(options)
+    frames = frames_by_duration((times * _SECOND).round(), steps, _SECOND)
+    counts = np.bincount(frames * inputs + units // options.pool, minlength=steps * inputs)
+    return counts.reshape(steps, inputs).astype(np.float32)

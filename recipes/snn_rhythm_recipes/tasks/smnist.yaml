@@ -15,8 +15,14 @@ paper:
     asrnn: {optim: {lr: 0.0005}}
     lsnn:
       model: {surrogate: {height: 0.5}, adaptive: {tau_mem: [5, 0], tau_adapt: [700, 0]}}
+    # The authors give no settings for these. The layers and the rate are those of Zheng et al. (2024), who made the neuron.
+    # At a higher threshold or with slower branches, so few spikes reach the second layer that nothing is learned.
     dh-sfnn: &dendritic
-      model: {surrogate: {shape: multi-gaussian, width: 1.0}, dendritic: {branches: 2, threshold: 0.3}}
+      model:
+        widths: [64, 256]
+        surrogate: {shape: multi-gaussian, width: 0.2}
+        dendritic: {branches: 2, threshold: 0.05, branch_logit: [-4, 2]}
+      optim: {lr: 0.01}
     dh-srnn: *dendritic
 
 tuned:
