@@ -121,8 +121,9 @@ class LayerRule(RhythmConfig):
     layer_periods: dict[NonNegativeInt, Period] | None = None
     """Other ranges for single layers, counted from 0."""
     hidden_gain: PositiveFloat = 1.0
+    """A fixed factor on the weights between hidden layers. It makes up for the fewer spikes of a gated layer."""
     readout_gain: PositiveFloat = 1.0
-    """Fixed factors on the weights between hidden layers and on the readout's, which make up for fewer spikes."""
+    """The same for the readout's weights."""
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
@@ -135,6 +136,8 @@ class LayerRule(RhythmConfig):
         config.refuse_other_layers("rhythm.layer_periods", own, layers)
         if own.keys() >= set(layers):
             config.refuse("rhythm.period", "rhythm.layer_periods covers every layer")
+        if config.model.owns_weights or len(config.model.widths) < 2:
+            config.refuse("rhythm.hidden_gain", "no linear layer lies between two hidden layers")
 
     def period_of(self, index: int) -> tuple[int, int]:
         return (self.layer_periods or {}).get(index, self.period)

@@ -1,6 +1,6 @@
 """Networks, built from a config's family and rhythm."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -68,7 +68,7 @@ def hidden_layer(config: Config, index: int, inputs: int, width: int, length: in
     model = config.model
     weights = [] if model.owns_weights else model.synapses(inputs, width)
     if index and weights:
-        amplified(weights[0], getattr(config.rhythm, "hidden_gain", 1))
+        amplified(weights[0], config, "hidden_gain")
     dropout = [nn.Dropout(model.dropout)] if model.dropout else []
     return [*weights, gated(config, index, model.neuron(index, inputs, width), width, length), *dropout]
 
@@ -76,13 +76,13 @@ def hidden_layer(config: Config, index: int, inputs: int, width: int, length: in
 def readout(config: Config, inputs: int, outputs: int) -> list[nn.Module]:
     """A linear map, followed in the dendritic families by a leaky integrator."""
     first, *rest = config.model.readout(inputs, outputs)
-    return [amplified(first, getattr(config.rhythm, "readout_gain", 1)), *rest]
+    return [amplified(first, config, "readout_gain"), *rest]
 
 
-def amplified(layer: nn.Module, gain: float) -> nn.Module:
-    """`layer`, whose weight now counts `gain` times."""
-    if gain != 1:
-        amplify(layer, "weight", torch.tensor(float(gain)))
+def amplified(layer: nn.Module, config: Config, which: Literal["hidden_gain", "readout_gain"]) -> nn.Module:
+    """`layer`, with that gain on its weight. The `auto` rule finds its own gains later."""
+    if (gain := getattr(config.rhythm, which, 1)) != 1:
+        amplify(layer, "weight", torch.tensor(gain))
     return layer
 
 

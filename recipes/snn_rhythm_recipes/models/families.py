@@ -53,13 +53,6 @@ class DendriticConfig(Section):
         return bounds
 
 
-class SymplecticConfig(Section):
-    tau_mem: tuple[float, float] = (5, 25)
-    tau_adapt: tuple[float, float] = (60, 300)
-    a: tuple[float, float] = (0, 120)
-    b: tuple[float, float] = (0, 240)
-
-
 class Recurrent(ModelConfig):
     recurrent: list[NonNegativeInt] = Field(default=[0])
     """The hidden layers that recur, counted from 0."""
@@ -125,11 +118,10 @@ class SeAdlif(Normalizable, Recurrent):
     """`se-adlif`: `SEAdLIF`."""
 
     leaky: ThresholdConfig = ThresholdConfig(threshold=1.0)
-    symplectic: SymplecticConfig = SymplecticConfig()
 
     def neuron(self, index: int, inputs: int, size: int) -> nn.Module:
         options = {"threshold": self.leaky.threshold, "recurrent": index in self.recurrent}
-        return sr.neurons.SEAdLIF(size, spike_grad=self.surrogate.build(), **options, **self.symplectic.model_dump())
+        return sr.neurons.SEAdLIF(size, spike_grad=self.surrogate.build(), **options)
 
 
 class Adaptive(Normalizable, Recurrent):

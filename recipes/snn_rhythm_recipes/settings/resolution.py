@@ -30,8 +30,8 @@ def resolve(task: str, overrides: Mapping[str, Any], file: Path | None = None) -
     choices = _merged([*lineage, choices])
     chosen = {"task": task, "preset": name, "model": {"family": variant(choices, "model")}}
     cls.check_family(task, variant(chosen, "model"))
-    layers = [part for each in lineage for part in (each, each.get("families", {}).get(variant(chosen, "model"), {}))]
-    preset = {key: value for key, value in _merged(layers).items() if key not in ("families", "extends")}
+    layers = [part for each in lineage for part in _parts(each, variant(chosen, "model"), choices.get("control"))]
+    preset = {key: value for key, value in _merged(layers).items() if key not in ("families", "as_control", "extends")}
     chosen["rhythm"] = {"rule": variant(_merged([preset, recorded, user]), "rhythm")}
     preset = _merged([applicable(preset, chosen), chosen])
     if any(variant(recorded, section) != variant(chosen, section) for section in VARIANTS):
@@ -61,6 +61,12 @@ def _lineage(presets: Settings, name: str) -> list[Settings]:
         names.append(current)
         current = (presets[current] or {}).get("extends", None if current == first else first)
     return [presets[each] or {} for each in reversed(names)]
+
+
+def _parts(preset: Settings, family: str, control: Any) -> list[Settings]:
+    """A preset, and then what it changes for this family and for a control."""
+    parts = [preset, preset.get("families", {}).get(family, {})]
+    return parts + [part.get("as_control") or {} for part in parts if control is True]
 
 
 def _no_layer_tables(settings: Settings) -> Settings:

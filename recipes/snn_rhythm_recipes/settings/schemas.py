@@ -27,6 +27,9 @@ _IMPLIED_BY_FORMAT_1: dict[str, Settings] = {
     "shd": {"shift": 0, "stretch": 0.0, "by_speaker": False},
 }
 """Data settings that format 1 lacks, as its runs behaved. Today's defaults and presets would set them otherwise."""
+_IMPLIED_RHYTHM: Settings = {"spacing": "linear", "hidden_gain": 1.0, "readout_gain": 1.0}
+_IMPLIED_DATA: dict[str, Settings] = {"shd": {"pool": 1}}
+"""The same for the settings that format 2 lacks too."""
 
 
 def checked(settings: Settings) -> Config:
@@ -62,12 +65,11 @@ def upgraded(settings: Settings, version: Any, source: object) -> Settings:
     """A run's settings of format `version`, as those of the present format."""
     if version not in range(1, FORMAT + 1):
         raise RecipeError(f"{source} has format {version}, and this release reads formats 1 to {FORMAT}")
-    if version > 1:
-        return settings
-    settings = applicable(settings, settings)
-    if implied := _IMPLIED_BY_FORMAT_1.get(str(settings.get("task"))):
-        settings["data"] = {**implied, **settings.get("data", {})}
-    return settings
+    task = str(settings.get("task"))
+    data = _IMPLIED_DATA.get(task, {}) | (_IMPLIED_BY_FORMAT_1.get(task, {}) if version == 1 else {})
+    implied = applicable({"rhythm": _IMPLIED_RHYTHM, "data": data}, settings)
+    settings = applicable(settings, settings) if version == 1 else settings
+    return settings | {key: own | (settings.get(key) or {}) for key, own in implied.items() if own}
 
 
 def validated(schema: type[Schema], settings: Any, prefix: str = "", owner: str = "") -> Schema:

@@ -41,6 +41,8 @@ class Ecg(Task):
         config.refuse("model.pooling", "every step has a label of its own")
         if config.model.owns_weights and config.data["output"] == "membrane":
             config.refuse("data.output", f"{config.model.family} is always read by an integrator")
+        if _has_spiking_output(config):
+            config.refuse("rhythm.readout_gain", "data.output is membrane, so there is no readout")
 
     @classmethod
     def hidden_layers(cls, config: Config) -> Sequence[int]:
@@ -63,7 +65,10 @@ class Ecg(Task):
         config, depth, width = self.config, len(self.config.model.widths), self.config.model.widths[-1]
         layers = models.hidden_layers(config, _CHANNELS, _SEGMENT)
         if not _has_spiking_output(config):
-            layers += [models.readout(config, width, _WAVES)[0], sr.neurons.Integrator(_WAVES, beta=0.5)]
+            layers += [
+                models.amplified(nn.Linear(width, _WAVES), config, "readout_gain"),
+                sr.neurons.Integrator(_WAVES, beta=0.5),
+            ]
         else:
             output = models.gated(config, depth, config.model.neuron(depth, width, _WAVES), _WAVES, _SEGMENT)
             layers += [*config.model.synapses(width, _WAVES), sr.StateOf(output, "mem")]

@@ -24,6 +24,16 @@ paper:
       # Rounded up, this is always on.
       rhythm: {rule: ramp, period: [10, 50], duty: [0.95, 1], phase: 0}
     dh-srnn: *dendritic
+    # It is not among the paper's. The layers are those of Baronig et al. (2025), who made the neuron.
+    se-adlif:
+      data: {output: integrator}
+      model:
+        widths: [36, 36]
+        recurrent: [0, 1]
+        dropout: 0.15
+        surrogate: {shape: exponential, width: 0.4, height: 0.5}
+        leaky: {threshold: 1.0}
+      optim: {clip_norm: 1.5}
 
 tuned:
   extends: paper
@@ -31,7 +41,7 @@ tuned:
   batch_size: 16
   data: {output: integrator}
   model:
-    family: dh-srnn
+    family: se-adlif
     widths: [34]
     dendritic: {branches: 4, soma_logit: [-2, 2], branch_logit: [0, 5]}
   # Half of the neurons are always on, and half on every other step.
@@ -39,3 +49,9 @@ tuned:
   optim: {optimizer: adamw, lr: 0.035, schedule: one-cycle, clip_norm: 1.0}
   families:
     dh-srnn: {model: {surrogate: {shape: triangular, width: 2.0}}}
+    se-adlif:
+      epochs: 400
+      batch_size: 32
+      model: {widths: [48, 48], dropout: 0.1}
+      rhythm: {hidden_gain: 2}
+      optim: {lr: 0.04, weight_decay: 0.01, time_constant_lr: 3, clip_norm: 1.5}

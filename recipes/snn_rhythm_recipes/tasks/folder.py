@@ -58,6 +58,8 @@ class OwnData(Task):
         super().check_settings(config)
         if isinstance(config.model, OwnModule):
             config.refuse("rhythm.layer_periods", "your module's layers have no numbers")
+            for key in ("rhythm.hidden_gain", "rhythm.readout_gain", "rhythm.spacing"):
+                config.refuse(key, "it is for the bundled families")
             if config.rhythm.rule not in ("auto", "sample"):
                 raise RecipeError("rhythm.rule: your own module takes auto or sample")
 

@@ -13,6 +13,18 @@ tuned:
   rhythm: {rule: auto}
   optim: {optimizer: adamw, lr: 0.005, weight_decay: 0.01, label_smoothing: 0.05, schedule: one-cycle, clip_norm: 1.0}
 
-# No trial and no gain: the first layer hears every step, and the second has short periods.
+# For thousands of spoken clips. There is no trial: each neuron has one on-step in a short period.
 speech:
-  rhythm: {rule: sample, period: [4, 12], layer_periods: {0: [1, 1]}, duty: [0.3, 0.75], reset_on_wake: true}
+  epochs: 24
+  batch_size: 32
+  model: {leaky: {beta: 0.7}}
+  rhythm:
+    rule: sample
+    spacing: log
+    period: [2, 12]
+    layer_periods: {0: [1, 4]}
+    duty: 0.1
+    hidden_gain: 4
+    readout_gain: 12
+  optim: {lr: 0.002, weight_decay: 0.5}
+  as_control: {rhythm: {hidden_gain: 2, readout_gain: 4}}

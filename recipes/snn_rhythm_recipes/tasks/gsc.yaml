@@ -25,6 +25,14 @@ tuned:
     dropout: 0.1
     surrogate: {shape: triangular, width: 2.0}
     leaky: {beta: 0.7}
-  # One on-step in each period. The first layer is always on, and later ones are slower.
-  rhythm: {rule: sample, period: [1, 8], layer_periods: {0: [1, 1], 1: [1, 2]}, duty: 0.1, phase: 1.0}
+  # One on-step in each period. Later layers are slower.
+  rhythm:
+    rule: sample
+    spacing: log
+    period: [2, 16]
+    layer_periods: {0: [1, 5], 1: [1, 8]}
+    duty: 0.1
+    phase: 1.0
+    readout_gain: 4
   optim: {optimizer: adamw, lr: 0.01, weight_decay: 0.1, label_smoothing: 0.1, schedule: one-cycle, clip_norm: 1.0}
+  as_control: {rhythm: {readout_gain: 1}, optim: {lr: 0.03}}

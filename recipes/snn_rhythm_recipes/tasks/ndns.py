@@ -47,7 +47,13 @@ class NoiseSuppression(Task):
     @classmethod
     def check_settings(cls, config: Config) -> None:
         super().check_settings(config)
-        for key in ("model.pooling", "model.dropout", "optim.label_smoothing"):
+        for key in (
+            "model.pooling",
+            "model.dropout",
+            "rhythm.hidden_gain",
+            "rhythm.readout_gain",
+            "optim.label_smoothing",
+        ):
             config.refuse(key, "the denoiser has none")
         if len(config.model.widths) > 2:
             config.refuse("model.widths", "the denoiser has two, the full band's and the sub-bands'")

@@ -51,6 +51,7 @@ class PennTreebank(Task):
     def check_settings(cls, config: Config) -> None:
         super().check_settings(config)
         config.refuse("model.pooling", "every step predicts a word of its own")
+        config.refuse("rhythm.readout_gain", "the language model has a decoder of its own")
 
     def download(self, folder: Path) -> None:
         for name, md5 in _FILES.values():

@@ -16,15 +16,23 @@ tuned:
   extends: paper
   epochs: 30
   batch_size: 64
-  data: {steps: 100, shift: 40, stretch: 0.2, by_speaker: true}
+  data: {steps: 100, pool: 5, shift: 60, stretch: 0.3, by_speaker: true}
   model:
     family: ffsnn
     widths: [128, 256, 256]
     pooling: mean
-    batch_norm: true
-    dropout: 0.1
+    dropout: 0.2
     surrogate: {shape: triangular, width: 2.0}
-    leaky: {beta: 0.8}
-  # One on-step in each period. The first layer is always on, and later ones are slower.
-  rhythm: {rule: sample, period: [1, 8], layer_periods: {0: [1, 1], 1: [1, 2]}, duty: 0.1, phase: 1.0}
-  optim: {optimizer: adamw, lr: 0.01, weight_decay: 0.1, label_smoothing: 0.1, schedule: one-cycle, clip_norm: 1.0}
+    leaky: {beta: 0.65}
+  # One on-step in each period. Later layers are slower.
+  rhythm:
+    rule: sample
+    spacing: log
+    period: [2, 24]
+    layer_periods: {0: [1, 6], 1: [1, 12]}
+    duty: 0.1
+    phase: 1.0
+    hidden_gain: 4
+    readout_gain: 10
+  optim: {optimizer: adamw, lr: 0.002, weight_decay: 0.5, label_smoothing: 0.1, schedule: one-cycle, clip_norm: 1.0}
+  as_control: {rhythm: {hidden_gain: 2}, optim: {lr: 0.004}}

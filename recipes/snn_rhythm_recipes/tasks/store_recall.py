@@ -40,6 +40,7 @@ class StoreRecall(Task):
     def check_settings(cls, config: Config) -> None:
         super().check_settings(config)
         config.refuse("data_dir", "store-recall reads no files")
+        config.refuse("rhythm.readout_gain", "the readout takes potentials, and no spikes")
         for key in ("model.pooling", "optim.label_smoothing"):
             config.refuse(key, "store-recall has a loss of its own")
 

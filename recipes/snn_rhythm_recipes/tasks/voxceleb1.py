@@ -68,10 +68,8 @@ class VoxCeleb(Task):
         config, speakers = self.config, self.config.model.outputs
         assert speakers is not None
         decay = torch.exp(-1 / torch.empty(speakers).uniform_(5, 25))
-        readout = [
-            *config.model.synapses(config.model.widths[-1], speakers),
-            sr.neurons.Integrator(speakers, beta=decay),
-        ]
+        linear, *norm = config.model.synapses(config.model.widths[-1], speakers)
+        readout = [models.amplified(linear, config, "readout_gain"), *norm, sr.neurons.Integrator(speakers, beta=decay)]
         return models.Classifier(models.hidden_layers(config, _BANDS) + readout, config)
 
 

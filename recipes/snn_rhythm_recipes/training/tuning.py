@@ -142,8 +142,9 @@ def _suggest(trial: Trial, config: Config) -> Config:
         changes["rhythm.reset_on_wake"] = config.rhythm.reset_on_wake
     overrides = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changes.items()]
     trial.set_user_attr("settings", shlex.join([*overrides, f"optim.lr={lr}"]))
+    kept = config.rhythm.model_dump(include=set(SampleRule.model_fields))
     updates = {
-        "rhythm": SampleRule.model_validate(rhythm | {"reset_on_wake": config.rhythm.reset_on_wake}),
+        "rhythm": SampleRule.model_validate(kept | rhythm),
         "optim": config.optim.model_copy(update={"lr": lr}),
     }
     return config.model_copy(update=updates, deep=True)
