@@ -13,7 +13,7 @@ CORE = [
 ]
 RECIPES = [
     *("errors", "support", "config", "data", "models", "task", "settings", "own_data", "training", "enhancement"),
-    *("tasks", "report", "benchmark", "commands", "__main__"),
+    *("tasks", "report", "reproduction", "benchmark", "commands", "__main__"),
 ]
 LAYERS = [
     *(f"snn_rhythm.{layer}" for layer in CORE),

@@ -1,4 +1,4 @@
-"""The paper's neurons that snnTorch and Norse lack, and SE-adLIF. Each works bare or gated, feed-forward or recurrent."""
+"""The paper's neurons that snnTorch and Norse lack, and SE-adLIF. Each works bare or gated, and can be recurrent."""
 
 from snn_rhythm.neurons.adaptive import ALIF, DEXAT
 from snn_rhythm.neurons.base import Neuron

@@ -42,7 +42,6 @@ def _prepared(
     from snn_rhythm_recipes.errors import RecipeError
     from snn_rhythm_recipes.settings.resolution import resolve
     from snn_rhythm_recipes.settings.user_code import adopt, module_settings, names_code
-    from snn_rhythm_recipes.support.yaml_text import parse_overrides
 
     supplied = adopt(code, task)
     if model and names_code(model):
@@ -50,11 +49,19 @@ def _prepared(
             raise RecipeError(f"--model takes FILE.py:CLASS of a module, got {model!r}")
     else:
         options["model.family"] = model
-    flags = {key: value for key, value in options.items() if value is not None} | module_settings(supplied)
+    return resolve(task, _settings(assignments, options | module_settings(supplied)), file), supplied
+
+
+def _settings(assignments: list[str] | None, options: dict[str, Any]) -> dict[str, Any]:
+    """The `KEY=VALUE` words, and those of the `options` that were given."""
+    from snn_rhythm_recipes.errors import RecipeError
+    from snn_rhythm_recipes.support.yaml_text import parse_overrides
+
+    flags = {key: value for key, value in options.items() if value is not None}
     overrides = parse_overrides(assignments or [])
     if twice := [key for key in flags.keys() & overrides.keys() if str(flags[key]) != str(overrides[key])]:
         raise RecipeError(f"{twice[0]} is given twice, as {flags[twice[0]]} and as {overrides[twice[0]]}")
-    return resolve(task, overrides | flags, file), supplied
+    return overrides | flags
 
 
 @app.command("list")
@@ -159,6 +166,36 @@ def tune(
     tuning.refuse_searched(word.partition("=")[0].strip() for word in assignments or [])
     resolved, supplied = _prepared(task, assignments, config, code, family, preset=preset, data_dir=data, epochs=epochs)
     tuning.tune(resolved, trials, out, supplied)
+
+
+@app.command()
+def reproduce(
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="[TASK]... [KEY=VALUE]...", help="By default all of the paper's tasks, with its settings."),
+    ] = None,
+    data: Annotated[Path | None, Option(help="The folder that holds the datasets.")] = None,
+    out: Annotated[Path, Option(help="The folder for the runs and the table.")] = Path("runs/paper"),
+    family: Annotated[
+        list[str] | None, Option("--model", help="Only this family. Repeat it, or use commas, for several.")
+    ] = None,
+    seeds: Annotated[int, Option(min=1, help="How many seeds to train.")] = 3,
+    epochs: Annotated[int | None, Option(min=1, help="Fewer or more epochs than the paper's.")] = None,
+    control_epochs: Annotated[
+        int | None, Option(min=1, help="Stop controls after so many epochs, and compare with gated runs as short.")
+    ] = None,
+    device: Device = None,
+    jobs: Annotated[int | None, Option(min=1, help="Runs at a time; by default one for each GPU, or else one.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what it will cost.")] = False,
+) -> None:
+    """Train the paper's networks with and without the rhythm, and write one table. The same command resumes."""
+    from snn_rhythm_recipes.reproduction import command
+    from snn_rhythm_recipes.reproduction.runs import Request
+
+    settings = _settings([word for word in words or [] if "=" in word], {"epochs": epochs, "device": device})
+    tasks = [word for word in words or [] if "=" not in word]
+    families = [name.strip() for names in family or [] for name in names.split(",")]
+    command.reproduce(tasks, families, Request(data, out, seeds, control_epochs, settings), jobs, dry_run)
 
 
 @app.command()

@@ -18,7 +18,7 @@ from snn_rhythm_recipes.report.subject import ADDED_TO_INPUT, PERCENT_PER_LEVEL
 from snn_rhythm_recipes.task import Answers, Task
 
 _SHOWN_STEPS, _SHOWN_NEURONS, _SHOWN_POINTS, _NAMED_CLASSES = 200, 64, 3000, 25
-_COLOURS = ("#1f66b3", "#d9730d")
+COLOURS = ("#1f66b3", "#d9730d")
 _PERTURBATIONS = {
     "gaussian": ("Gaussian noise", "deviation"),
     "thermal": ("Thermal noise", "relative deviation"),
@@ -72,7 +72,7 @@ def draw_claims(sides: Sequence[Contender]) -> Figure:
     """Learning, energy and the gradient over time, with a line for each seed."""
     figure, task = Figure(figsize=(11, 3.4), layout="constrained"), sides[0].task
     learning, energy, gradient = figure.subplots(1, 3, width_ratios=(2, 1, 2))
-    for side, colour in zip(sides, _COLOURS, strict=False):
+    for side, colour in zip(sides, COLOURS, strict=False):
         for each in side.seeds:
             style = {"color": colour, "linewidth": 1.2, "label": side.name if each is side.seeds[0] else None}
             curve = [row[f"validation_{task.metric}"] for row in each.folder.read_history()]
@@ -95,7 +95,7 @@ def draw_answers(sides: Sequence[Contender]) -> Figure:
     rows = 1 + found[0].are_steps
     figure = Figure(figsize=(11, (5.5 if labels else 4) + 2.5 * (rows - 1)), layout="constrained")
     columns = figure.subplots(rows, len(sides), squeeze=False, height_ratios=[4, 2.5][:rows]).T
-    for side, answers, colour, (ax, *below) in zip(sides, found, _COLOURS, columns, strict=False):
+    for side, answers, colour, (ax, *below) in zip(sides, found, COLOURS, columns, strict=False):
         ax.set_title(side.name, loc="left")
         if answers.name is None:
             _draw_confusion(ax, answers, labels)
@@ -137,7 +137,7 @@ def draw_robustness(
     figure = Figure(figsize=(11, 0.4 + 2.8 * rows), layout="constrained")
     axes = dict(zip(own[0], figure.subplots(rows, 3, sharey=True, gridspec_kw={"hspace": 0.1}).flat, strict=True))
     for results, line, suffix in ((own, "-", ""), (transfer, "--", ", attacked by transfer")):
-        for side, curves, colour in zip(sides, results, _COLOURS, strict=False):
+        for side, curves, colour in zip(sides, results, COLOURS, strict=False):
             for kind, curve in curves.items():
                 mean, low, high = zip(side.clean_score(), *curve.values(), strict=True)
                 axes[kind].plot(mean, line, marker="o", markersize=4, color=colour, label=side.name + suffix)

@@ -78,7 +78,7 @@ def open_task(
     """A task and its data, read as a run with these `facts` read it. Fills in `config.model.outputs`."""
     task = new_task(config, supplied or Supplied(), facts or {})
     if task.layout and config.data_dir is None and task.supplied.datasets is None:
-        raise RecipeError(f"{config.task} needs --data DIR. {task.layout}")
+        raise MissingDataError(f"{config.task} needs --data DIR. {task.layout}")
     folder = config.data_dir or Path()
     if download:
         task.download(folder)
@@ -86,7 +86,7 @@ def open_task(
         with seeded(0):  # So that data with random parts is the same whenever it is opened.
             splits = task.load(folder)
     except MissingDataError as error:
-        raise RecipeError(f"{error}. {task.layout}") from None
+        raise MissingDataError(f"{error}. {task.layout}") from None
     for name, split in splits.items():
         if not len(split):
             raise RecipeError(f"the {name} split of {folder} is empty. {task.layout}")

@@ -88,7 +88,7 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
 
 
-def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
@@ -148,6 +148,10 @@ class RunFolder:
         return self.path / "result.json"
 
     @property
+    def history_file(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
     def last_checkpoint(self) -> Path:
         return self.path / "checkpoints" / "last.ckpt"
 
@@ -158,6 +162,10 @@ class RunFolder:
     @property
     def is_finished(self) -> bool:
         return self.result_file.exists()
+
+    def has_finished(self, config: Config) -> bool:
+        """Whether it holds the finished run of `config`."""
+        return self.is_finished and not differences(self.read_config(), config)
 
     def obstacle_to(self, config: Config, extending: bool = False) -> str | None:
         """Why `config` can be neither started nor resumed here, or None."""
@@ -233,16 +241,16 @@ class RunFolder:
         return read_json(self.result_file)
 
     def read_history(self) -> list[dict[str, float]]:
-        with reading(path := self.path / "metrics.csv"), path.open(newline="", encoding="utf-8") as file:
+        with reading(self.history_file), self.history_file.open(newline="", encoding="utf-8") as file:
             return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
 
     def write_history(self, history: list[dict[str, float]]) -> None:
-        _write_rows(self.path / "metrics.csv", history)
+        write_rows(self.history_file, history)
 
     def write_comparison(self, trial: sr.Comparison) -> None:
         """The table by which the run's rhythm was chosen."""
         rows = [each._asdict() | {"chosen": each is trial.winner} for each in trial.candidates]
-        _write_rows(self.path / "rhythms.csv", rows)
+        write_rows(self.path / "rhythms.csv", rows)
 
     def best_weights(self) -> dict[str, Tensor]:
         """Of the best epoch so far, by the validation metric."""

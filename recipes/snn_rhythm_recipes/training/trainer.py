@@ -21,7 +21,6 @@ from snn_rhythm_recipes.training.rhythm_trial import try_rhythms
 from snn_rhythm_recipes.training.run_folder import (
     RunFolder,
     claimed,
-    differences,
     load_weights,
     read_tensors,
     require_outside_runs,
@@ -90,7 +89,7 @@ def fit(
     """Train into `out`, or carry on with the unfinished run of the same config and data that is there."""
     fabric, known = build_fabric(config), None if out is None else RunFolder(out)
     if known and fabric.is_global_zero:
-        _require_room(known, config, extending)  # Before the data is read, and again under the lock.
+        require_room(known, config, extending)  # Before the data is read, and again under the lock.
     task, splits = open_task(config, download, supplied, known.read_facts() if known else {})
     # Built at once, so that a network which is refused leaves no folder behind.
     training, data = Training(task, splits, fabric), fingerprints(splits)
@@ -126,9 +125,9 @@ def fit_seeds(config: Config, count: int, out: Path | None, download: bool, supp
     checked(config.model_dump(mode="json") | {"seed": max(folders)})
     for seed, folder in folders.items():
         seeded = config.model_copy(update={"seed": seed}, deep=True)
-        if folder.is_finished and not differences(folder.read_config(), seeded):
+        if folder.has_finished(seeded):
             task, splits = open_task(seeded, download, supplied, folder.read_facts())
-            _require_same_inputs(folder, task, fingerprints(splits))
+            require_same_inputs(folder, task, fingerprints(splits))
         else:
             fit(seeded, folder.path, download and seed == config.seed, supplied=supplied)
     if build_fabric(config).is_global_zero:
@@ -165,11 +164,11 @@ def _own_folder(given: RunFolder | None, task: Task, data: dict[str, str], exten
     """`given`, or the first numbered folder that is free, under its lock."""
 
     def enter(folder: RunFolder) -> RunFolder:
-        _require_room(folder, task.config, extending)
+        require_room(folder, task.config, extending)
         with ExitStack() as attempt:
             attempt.enter_context(claimed(folder.path))
-            _require_room(folder, task.config, extending)
-            _require_same_inputs(folder, task, data)
+            require_room(folder, task.config, extending)
+            require_same_inputs(folder, task, data)
             held.push(attempt.pop_all())
         return folder
 
@@ -187,12 +186,14 @@ def _own_folder(given: RunFolder | None, task: Task, data: dict[str, str], exten
         yield enter(given) if given else first_free()
 
 
-def _require_room(folder: RunFolder, config: Config, extending: bool) -> None:
+def require_room(folder: RunFolder, config: Config, extending: bool = False) -> None:
+    """Refuse a folder in which `config` can be neither started nor resumed."""
     if obstacle := folder.obstacle_to(config, extending):
         raise RecipeError(f"{folder.path} {obstacle}, and is never overwritten. Choose another --out.")
 
 
-def _require_same_inputs(folder: RunFolder, task: Task, data: dict[str, str]) -> None:
+def require_same_inputs(folder: RunFolder, task: Task, data: dict[str, str]) -> None:
+    """Refuse a run that was begun with other data or code."""
     if problem := folder.other_inputs(task, data):
         raise RecipeError(f"{problem}. Bring back the original, or start a new run in another --out.")
 

@@ -1,0 +1,1 @@
+"""`snn-rhythm reproduce`: the paper's table, with and without the rhythm."""
