@@ -83,6 +83,7 @@ PAPER = {
     "DEXAT": Case(lambda: sr.neurons.DEXAT(N, tau_mem=4.0, spike_grad=sr.surrogates.MultiGaussian())),
     "PLIF": Case(lambda: sr.neurons.PLIF(N, beta=decays()), scale=4),
     "AdLIF": Case(lambda: sr.neurons.AdLIF(N, recurrent=True), scale=8),
+    "SEAdLIF": Case(lambda: sr.neurons.SEAdLIF(N, recurrent=True), scale=8),
     "DHLIF": Case(lambda: sr.neurons.DHLIF(5, N, branches=3, recurrent=True, threshold=0.05), scale=4, shape=(5,)),
     "GSN": Case(lambda: sr.neurons.GSN(5, N).eval(), shape=(5,)),
     "Integrator": Case(lambda: sr.neurons.Integrator(N)),

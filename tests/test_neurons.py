@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import snn_rhythm as sr
-from snn_rhythm.neurons import ALIF, DEXAT, DHLIF, GSN, PLIF, AdLIF, Integrator
+from snn_rhythm.neurons import ALIF, DEXAT, DHLIF, GSN, PLIF, AdLIF, Integrator, SEAdLIF
 
 N = 6
 
@@ -65,6 +65,24 @@ def test_only_the_membrane_is_held(make, equations):
     assert count > 10
 
 
+def test_se_adlif_adapts_to_the_potential_after_its_reset_and_holds_both_while_off():
+    rhythm = sr.Rhythm(N, period=(1, 4), duty=0.5)
+    neuron = sr.gate(SEAdLIF(N, recurrent=True), rhythm).double()
+    share = {name: getattr(neuron, f"{name}_logit").sigmoid() for name in ("tau_mem", "tau_adapt", "a", "b")}
+    alpha, beta = torch.exp(-1 / (5 + 20 * share["tau_mem"])), torch.exp(-1 / (60 + 240 * share["tau_adapt"]))
+    u = s = w = torch.zeros(4, N, dtype=torch.float64)
+    state, count = neuron.reset_mem(), 0
+    for x, on in zip(4 + 12 * torch.randn(80, 4, N, dtype=torch.float64), rhythm.mask(80), strict=True):
+        charged = alpha * u + (1 - alpha) * (x + neuron.recurrent(s) - w)
+        s = (on & (charged > 1)).double()
+        u = torch.where(on, charged * (1 - s), u)
+        w = torch.where(on, beta * w + (1 - beta) * 120 * (share["a"] * u + 2 * share["b"] * s), w)
+        state = neuron(x, *state)
+        torch.testing.assert_close(state, (s, u, w))
+        count += s.sum()
+    assert count > 10
+
+
 def test_gsn_normalises_the_held_potential():
     rhythm = sr.Rhythm(N, period=(2, 5), duty=0.5)
     n = sr.gate(GSN(3, N), rhythm).double()
@@ -98,6 +116,8 @@ def test_branches_share_the_synapses_evenly():
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="tau_mem must lie in"):
         ALIF(N, tau_mem=-1.0)
+    with pytest.raises(ValueError, match="tau_adapt must be a positive"):
+        SEAdLIF(N, tau_adapt=(300, 60))
     with pytest.raises(ValueError, match="expected 6 input features"):
         ALIF(N)(torch.ones(2, 5))
     with pytest.raises(TypeError, match="expected the state"):

@@ -2,9 +2,9 @@ import pickle
 
 import pytest
 import torch
-from scipy.stats import norm
+from scipy.stats import laplace, norm
 
-from snn_rhythm.surrogates import MultiGaussian, Rectangular, Triangular
+from snn_rhythm.surrogates import Exponential, MultiGaussian, Rectangular, Triangular
 
 X = [-1.5, -0.31, -0.29, 0.0, 0.29, 0.31, 0.5]
 
@@ -14,6 +14,7 @@ X = [-1.5, -0.31, -0.29, 0.0, 0.29, 0.31, 0.5]
     [
         (Rectangular(), [0, 0, 1, 1, 1, 0, 0]),
         (Triangular(), [0, 0.69, 0.71, 1, 0.71, 0.69, 0.5]),
+        (Exponential(), 0.2 * laplace.pdf(X, scale=0.2)),
         (
             MultiGaussian(),
             0.5 * (1.15 * norm.pdf(X, 0, 0.5) - 0.15 * norm.pdf(X, 0.5, 3) - 0.15 * norm.pdf(X, -0.5, 3)),

@@ -132,10 +132,7 @@ class LayerRule(RhythmConfig):
         return self
 
     def check(self, config: "Config", layers: Sequence[int]) -> None:
-        own = self.layer_periods or {}
-        config.refuse_other_layers("rhythm.layer_periods", own, layers)
-        if own.keys() >= set(layers):
-            config.refuse("rhythm.period", "rhythm.layer_periods covers every layer")
+        config.refuse_idle_layers("rhythm.layer_periods", self.layer_periods, "rhythm.period", layers)
         if config.model.owns_weights or len(config.model.widths) < 2:
             config.refuse("rhythm.hidden_gain", "no linear layer lies between two hidden layers")
 
@@ -272,3 +269,9 @@ class Config(Section):
         for index in sorted(set(named) - set(layers)):
             place = f"{key}.{index}" if isinstance(named, dict) else key
             self.refuse(place, f"it names layer {index}, and the layers are {list(layers)}")
+
+    def refuse_idle_layers(self, key: str, table: dict[int, Any] | None, common: str, layers: Sequence[int]) -> None:
+        """The same for a `table` by layer. Stop too if it leaves no layer to the user's `common` setting."""
+        self.refuse_other_layers(key, table or {}, layers)
+        if table and table.keys() >= set(layers):
+            self.refuse(common, f"{key} covers every layer")

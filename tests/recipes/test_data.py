@@ -93,7 +93,7 @@ def test_shd_keeps_silence_and_empty_samples(dataset):
     with h5py.File(dataset("shd") / "shd_test.h5", "r+") as file:
         for index, (times, units) in enumerate([([], []), ([0.75], [0])]):
             file["spikes/times"][index], file["spikes/units"][index] = np.float16(times), np.uint16(units)
-    x = contents("shd", "data", steps=100)["test"][0][0]
+    x = contents("shd", "data", steps=100, pool=1)["test"][0][0]
     assert x[:, :2].nonzero().tolist() == [[75, 1, 0]]
 
 
@@ -102,7 +102,7 @@ def test_shd_validates_on_other_speakers_and_varies_only_training_samples(datase
         file["extra/speaker"][:] = file["labels"][:] = np.arange(40) % 10
         for index in range(40):
             file["spikes/times"][index], file["spikes/units"][index] = np.float16([0.5]), np.uint16([300])
-    splits = open_task(resolve("shd", {"data_dir": "data", "data.shift": 20, "data.stretch": 0.2}))[1]
+    splits = open_task(resolve("shd", {"data_dir": "data", "data.pool": 1, "data.shift": 20, "data.stretch": 0.2}))[1]
     (train, speakers), (validation, others) = (
         splits[name].batch(np.arange(len(splits[name])), np.random.default_rng(0)) for name in ("train", "validation")
     )
@@ -307,3 +307,10 @@ def test_the_real_gestures_are_read_whole(shared):
 def test_the_real_ecg_files_have_the_known_labels(shared):
     labels = torch.cat([labels for _, labels in contents("ecg", shared / "data/ecg")["test"]])
     assert (labels + 1).flatten().bincount().tolist() == [19_056, 24_153, 10_145, 9840, 9065, 55_885, 55_297]
+
+
+@pytest.mark.parametrize("pool", [5, 9])
+def test_pooled_shd_units_are_the_sums_of_their_neighbours(dataset, pool):
+    folder = dataset("shd")
+    single, pooled = (contents("shd", folder, pool=each)["test"][0][0] for each in (1, pool))
+    assert torch.equal(pooled, torch.stack([part.sum(dim=-1) for part in single.split(pool, dim=-1)], dim=-1))

@@ -98,8 +98,8 @@ def test_numbers_are_read_as_people_write_them():
         "psmnist optim.time_constant_lr=2",
         "ecg preset=paper rhythm.duty=0.5",
         "ecg preset=paper rhythm.layer_periods={0:[1,4]} rhythm.period=5",
-        "ecg rhythm.layer_periods.1=4",
-        "ecg data.output=membrane",
+        "ecg rhythm.layer_periods.2=4",
+        "ecg --model dh-srnn data.output=membrane",
         "store-recall model.adaptive.layer_tau_adapt.3=[5,1]",
         "store-recall model.adaptive.gains=[1,1,1,1]",
         "store-recall optim.label_smoothing=0.1",
@@ -128,6 +128,7 @@ CHANGES = {
     "model.batch_norm": True,
     "model.surrogate.height": 0.7,
     "model.leaky.beta": 0.7,
+    "model.leaky.layer_beta": {1: 0.4},
     "model.leaky.threshold": 0.7,
     "model.leaky.reset": "subtract",
     "model.adaptive.threshold": 0.7,
@@ -141,6 +142,9 @@ CHANGES = {
     "rhythm.duty": 0.7,
     "rhythm.phase": 0.25,
     "rhythm.rounding": "round",
+    "rhythm.spacing": "log",
+    "rhythm.hidden_gain": 7,
+    "rhythm.readout_gain": 7,
 }
 
 
@@ -248,7 +252,46 @@ DATA_OF_FORMAT_1 = {
 def test_a_config_of_format_1_gets_none_of_the_later_data_settings(task, known):
     Path("config.yaml").write_text(f"format: 1\ntask: {task}\npreset: tuned\n")
     data = resolve(task, {}, Path("config.yaml")).data
-    assert not {key: value for key, value in data.items() if value and key not in known.split()}
+    later = {key: value for key, value in data.items() if value and key not in known.split()}
+    assert later == ({"pool": 1} if task == "shd" else {})
+
+
+@pytest.mark.parametrize("task", ["shd", "gsc", "ecg"])
+def test_a_config_of_format_2_gets_no_gain_and_no_spacing_from_todays_preset(task):
+    Path("config.yaml").write_text(f"format: 2\ntask: {task}\npreset: tuned\nrhythm: {{rule: sample}}\n")
+    config = resolve(task, {}, Path("config.yaml"))
+    rhythm = config.rhythm
+    assert (rhythm.spacing, rhythm.hidden_gain, rhythm.readout_gain, config.data.get("pool", 1)) == ("linear", 1, 1, 1)
+
+
+def test_a_config_of_format_2_keeps_one_decay_for_all_layers():
+    Path("config.yaml").write_text("format: 2\ntask: psmnist\npreset: best\nmodel: {leaky: {beta: 0.8}}\n")
+    assert resolve("psmnist", {}, Path("config.yaml")).model.leaky.beta_of(0) == 0.8
+
+
+def test_a_control_takes_the_presets_own_settings_for_it_and_the_users_over_those(monkeypatch):
+    Path("presets.yaml").write_text(
+        "tuned: {epochs: 1, batch_size: 2, model: {widths: [3]}, optim: {lr: 1}, as_control: {optim: {lr: 2}},\n"
+        "        families: {srnn: {optim: {lr: 3}}, lsnn: {as_control: {optim: {lr: 4}}}}}"
+    )
+    monkeypatch.setattr(Ecg, "presets_file", lambda _: Path("presets.yaml"))
+    given = [{"control": False}, {}, {"optim.lr": 5}, {"model.family": "srnn"}, {"model.family": "lsnn"}]
+    assert [resolve("ecg", {"control": True} | each).optim.lr for each in given] == [1, 2, 5, 2, 4]
+
+
+def test_gains_multiply_the_weights_between_hidden_layers_and_the_readouts():
+    def network(hidden, readout):
+        settings = {"rhythm.hidden_gain": hidden, "rhythm.readout_gain": readout, "engine": "reference"}
+        torch.manual_seed(0)
+        return task_class("shd")(resolve("shd", settings | {"model.widths": [16, 16]})).build_model().eval()
+
+    plain, x = network(1, 1), 4 * torch.rand(30, 2, 140)
+    linear = [layer for layer in plain.modules() if isinstance(layer, torch.nn.Linear)]
+    before = plain(x)
+    for layer, gain in zip(linear, (1, 4, 8), strict=True):
+        layer.weight.data *= gain
+    torch.testing.assert_close(network(4, 8)(x), plain(x))
+    assert not torch.allclose(before, plain(x))
 
 
 def test_a_stored_config_can_be_overridden_and_keeps_its_own_table_of_layers():

@@ -86,7 +86,7 @@ def test_the_control_differs_only_in_the_gate(task):
         torch.manual_seed(0)
         models.append(task_class(task)(resolve(task, {"control": control, "model.outputs": 5})).build_model())
     duties = [[part.mean_duty for part in model.modules() if isinstance(part, sr.Rhythm)] for model in models]
-    assert max(duties[0][task in ("shd", "gsc", "ptb") :]) < 0.95  # Their first layers are always on.
+    assert max(duties[0][task == "ptb" :]) < 0.95  # Its first layer is always on.
     assert set(duties[1]) == {1}
     torch.testing.assert_close(*(sr.ungate(model).state_dict() for model in models), rtol=0, atol=0)
 
@@ -331,8 +331,9 @@ def test_tuning_resumes_and_never_scores_the_test_set(cli, ecg, monkeypatch):
         cli(*command, "batch_size=5")
 
 
-def test_a_trials_printed_settings_repeat_it(cli, ecg):
-    options = [*ecg[1:], "--preset", "paper", "--epochs", 1]
+@pytest.mark.parametrize("own", [["--preset", "paper"], ["rhythm.readout_gain=3", "rhythm.spacing=log"]])
+def test_a_trials_printed_settings_repeat_it(cli, ecg, own):
+    options = [*ecg[1:], *own, "--epochs", 1]
     printed = cli("tune", *options, "--trials", 1, "--out", "search")
     settings = shlex.split(printed.partition("operations; ")[2].splitlines()[0])
     cli("train", *options, *settings, "test=false", "--out", "again")

@@ -15,6 +15,7 @@ from snn_rhythm_recipes.support.registry import Registry
 
 Normal = tuple[PositiveFloat, NonNegativeFloat]
 """A mean and a standard deviation."""
+Decay = Annotated[float, Field(gt=0, lt=1)]
 
 
 class ThresholdConfig(Section):
@@ -22,8 +23,13 @@ class ThresholdConfig(Section):
 
 
 class LeakyConfig(ThresholdConfig):
-    beta: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    beta: Decay = 0.9
+    layer_beta: dict[NonNegativeInt, Decay] | None = None
+    """Other decays for single layers, counted from 0."""
     reset: Literal["zero", "subtract"] = "zero"
+
+    def beta_of(self, index: int) -> float:
+        return (self.layer_beta or {}).get(index, self.beta)
 
 
 class TracesConfig(Section):
@@ -81,10 +87,15 @@ class Ffsnn(Normalizable):
 
     def neuron(self, index: int, inputs: int, size: int) -> nn.Module:
         leaky = self.leaky
-        return snn.Leaky(leaky.beta, leaky.threshold, self.surrogate.build(), reset_mechanism=leaky.reset)
+        return snn.Leaky(leaky.beta_of(index), leaky.threshold, self.surrogate.build(), reset_mechanism=leaky.reset)
 
-    def _parametric(self, size: int, **options: Any) -> nn.Module:
-        options |= {"beta": self.leaky.beta, "threshold": self.leaky.threshold, "reset_mechanism": self.leaky.reset}
+    def check(self, config: Config, layers: Sequence[int]) -> None:
+        super().check(config, layers)
+        config.refuse_idle_layers("model.leaky.layer_beta", self.leaky.layer_beta, "model.leaky.beta", layers)
+
+    def _parametric(self, index: int, size: int, **options: Any) -> nn.Module:
+        leaky = self.leaky
+        options |= {"beta": leaky.beta_of(index), "threshold": leaky.threshold, "reset_mechanism": leaky.reset}
         return sr.neurons.PLIF(size, spike_grad=self.surrogate.build(), **options)
 
 
@@ -95,14 +106,14 @@ class Srnn(Ffsnn, Recurrent):
         if index not in self.recurrent:
             return super().neuron(index, inputs, size)
         # snn.RLeaky's reset to zero also discards the step's input, which the paper's SRNN keeps.
-        return self._parametric(size, learn_beta=False, recurrent=True)
+        return self._parametric(index, size, learn_beta=False, recurrent=True)
 
 
 class Plif(Ffsnn):
     """`plif` and `lif`: `PLIF`, with a learned and a fixed decay."""
 
     def neuron(self, index: int, inputs: int, size: int) -> nn.Module:
-        return self._parametric(size, learn_beta=self.family == "plif")
+        return self._parametric(index, size, learn_beta=self.family == "plif")
 
 
 class Adlif(Normalizable):
@@ -139,9 +150,7 @@ class Adaptive(Normalizable, Recurrent):
     def check(self, config: Config, layers: Sequence[int]) -> None:
         super().check(config, layers)
         own = self.adaptive.layer_tau_adapt
-        config.refuse_other_layers("model.adaptive.layer_tau_adapt", own, layers)
-        if own.keys() >= set(layers):
-            config.refuse("model.adaptive.tau_adapt", "model.adaptive.layer_tau_adapt covers every layer")
+        config.refuse_idle_layers("model.adaptive.layer_tau_adapt", own, "model.adaptive.tau_adapt", layers)
 
     def _options(self, index: int, size: int) -> dict[str, Any]:
         adaptive = self.adaptive

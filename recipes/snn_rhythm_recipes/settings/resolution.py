@@ -6,7 +6,7 @@ from typing import Any
 
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.errors import RecipeError, unknown
-from snn_rhythm_recipes.settings.schemas import VARIANTS, applicable, checked, leaves, upgraded, variant
+from snn_rhythm_recipes.settings.schemas import VARIANTS, applicable, checked, leaves, merged, upgraded, variant
 from snn_rhythm_recipes.support.yaml_text import Settings, read_yaml
 from snn_rhythm_recipes.task import task_class
 
@@ -19,34 +19,43 @@ def resolve(task: str, overrides: Mapping[str, Any], file: Path | None = None) -
     # A run's own config.yaml lists every setting, so only its changes to the preset count as asked for.
     version = written.pop("format", None)
     recorded, written = ({}, written) if version is None else (upgraded(written, version, file), {})
-    user = _merged([written, typed])
-    choices = _merged([recorded, user])
+    user = merged([written, typed])
+    choices = merged([recorded, user])
     if choices.get("task", task) != task:
         raise RecipeError(f"the settings are for the task {choices['task']!r}, not {task!r}")
 
-    presets = read_yaml(cls.presets_file(task))
-    name = str(choices.get("preset", DEFAULT_PRESET if DEFAULT_PRESET in presets else next(iter(presets))))
-    lineage = _lineage(presets, name)
-    choices = _merged([*lineage, choices])
-    chosen = {"task": task, "preset": name, "model": {"family": variant(choices, "model")}}
-    cls.check_family(task, variant(chosen, "model"))
-    layers = [part for each in lineage for part in _parts(each, variant(chosen, "model"), choices.get("control"))]
-    preset = {key: value for key, value in _merged(layers).items() if key not in ("families", "as_control", "extends")}
-    chosen["rhythm"] = {"rule": variant(_merged([preset, recorded, user]), "rhythm")}
-    preset = _merged([applicable(preset, chosen), chosen])
+    preset, chosen = _preset(task, choices)
+    as_recorded = _preset(task, recorded)[0] if recorded else {}
     if any(variant(recorded, section) != variant(chosen, section) for section in VARIANTS):
         recorded = applicable(recorded, chosen)
 
-    config = checked(_merged([preset, _no_layer_tables(recorded), recorded, user, chosen]))
+    config = checked(merged([preset, _no_layer_tables(recorded), recorded, user, chosen]))
     asked = leaves(user)
     if version not in (None, 1):
-        usual = leaves(checked(_merged([preset, user, chosen])).model_dump(mode="json"))
-        asked |= {key: value for key, value in leaves(recorded).items() if usual.get(key) != value}
+        usual = [
+            leaves(checked(each).model_dump(mode="json")) for each in (as_recorded, merged([preset, user, chosen]))
+        ]
+        asked |= {key: value for key, value in leaves(recorded).items() if all(own.get(key) != value for own in usual)}
     config._given = frozenset(key for key, value in asked.items() if value is not None)
     cls.check_settings(config)
     if config.data_dir is not None:
         config.data_dir = config.data_dir.expanduser().resolve()
     return config
+
+
+def _preset(task: str, choices: Settings) -> tuple[Settings, Settings]:
+    """The preset's settings for what `choices` pick, and those picks: the task, the preset, the family and the rule."""
+    presets = read_yaml(task_class(task).presets_file(task))
+    name = str(choices.get("preset", DEFAULT_PRESET if DEFAULT_PRESET in presets else next(iter(presets))))
+    lineage = _lineage(presets, name)
+    picks = merged([*lineage, choices])
+    family = variant(picks, "model")
+    task_class(task).check_family(task, family)
+    layers = [part for each in lineage for part in _parts(each, family, picks.get("control"))]
+    preset = {key: value for key, value in merged(layers).items() if key not in ("families", "as_control", "extends")}
+    rule = variant(merged([preset, choices]), "rhythm")
+    chosen = {"task": task, "preset": name, "model": {"family": family}, "rhythm": {"rule": rule}}
+    return merged([applicable(preset, chosen), chosen]), chosen
 
 
 def _lineage(presets: Settings, name: str) -> list[Settings]:
@@ -81,13 +90,4 @@ def _nested(settings: Mapping[Any, Any]) -> Settings:
         for part in reversed(str(key).split(".")):
             value = {part: value}
         layers.append(value)
-    return _merged(layers)
-
-
-def _merged(layers: Iterable[Settings]) -> Settings:
-    result: Settings = {}
-    for layer in layers:
-        for key, value in layer.items():
-            earlier = result.get(key)
-            result[key] = _merged([earlier, value]) if isinstance(earlier, dict) and isinstance(value, dict) else value
-    return result
+    return merged(layers)

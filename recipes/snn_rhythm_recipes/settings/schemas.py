@@ -27,7 +27,10 @@ _IMPLIED_BY_FORMAT_1: dict[str, Settings] = {
     "shd": {"shift": 0, "stretch": 0.0, "by_speaker": False},
 }
 """Data settings that format 1 lacks, as its runs behaved. Today's defaults and presets would set them otherwise."""
-_IMPLIED_RHYTHM: Settings = {"spacing": "linear", "hidden_gain": 1.0, "readout_gain": 1.0}
+_IMPLIED: Settings = {
+    "model": {"leaky": {"layer_beta": None}},
+    "rhythm": {"spacing": "linear", "hidden_gain": 1.0, "readout_gain": 1.0},
+}
 _IMPLIED_DATA: dict[str, Settings] = {"shd": {"pool": 1}}
 """The same for the settings that format 2 lacks too."""
 
@@ -67,9 +70,19 @@ def upgraded(settings: Settings, version: Any, source: object) -> Settings:
         raise RecipeError(f"{source} has format {version}, and this release reads formats 1 to {FORMAT}")
     task = str(settings.get("task"))
     data = _IMPLIED_DATA.get(task, {}) | (_IMPLIED_BY_FORMAT_1.get(task, {}) if version == 1 else {})
-    implied = applicable({"rhythm": _IMPLIED_RHYTHM, "data": data}, settings)
+    implied = applicable(_IMPLIED | {"data": data}, settings)
     settings = applicable(settings, settings) if version == 1 else settings
-    return settings | {key: own | (settings.get(key) or {}) for key, own in implied.items() if own}
+    return merged([implied, settings])
+
+
+def merged(layers: Iterable[Settings]) -> Settings:
+    """Nested settings, of which the later win."""
+    result: Settings = {}
+    for layer in layers:
+        for key, value in layer.items():
+            earlier = result.get(key)
+            result[key] = merged([earlier, value]) if isinstance(earlier, dict) and isinstance(value, dict) else value
+    return result
 
 
 def validated(schema: type[Schema], settings: Any, prefix: str = "", owner: str = "") -> Schema:

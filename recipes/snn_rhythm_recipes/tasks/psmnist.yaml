@@ -48,13 +48,16 @@ tuned:
       model: {surrogate: {width: 0.8}}
       optim: {lr: 0.02, clip_norm: 1.0}
 
+# With no augmentation, and at most 160k parameters.
 best:
   extends: tuned
-  epochs: 160
-  data: {shifted: 0.7}
+  epochs: 50
+  data: {shifted: 0}
   model:
     widths: [256, 256, 192, 192]
     surrogate: {width: 2.4, height: 0.7}
-    leaky: {beta: 0.8, reset: subtract}
-  rhythm: {period: [20, 100], duty: 0.05}
-  optim: {lr: 0.02, weight_decay: 0.01, clip_norm: 1.0}
+    # The first layer forgets quickly, so that it does not blur pixels which are neighbours only by chance.
+    leaky: {beta: 0.9, layer_beta: {0: 0.3}, reset: subtract}
+  rhythm: {spacing: log, period: [20, 100], duty: 0.1, hidden_gain: 2, readout_gain: 16}
+  optim: {lr: 0.01, weight_decay: 0.2, clip_norm: 1.0}
+  as_control: {rhythm: {hidden_gain: 1, readout_gain: 1}, optim: {lr: 0.005}}
