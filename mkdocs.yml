@@ -14,10 +14,12 @@ nav:
       - tutorials/6_own_neuron.ipynb
       - tutorials/7_recordings_to_onnx.ipynb
       - tutorials/8_log_to_onnx.ipynb
-  - Library: [gating.md, compile.md, engines.md, cuda.md, neurons.md, export.md, analysis.md, api.md]
-  - Recipes: [own_data.md, tables.md, training.md, tasks.md, audio.md, tuning.md]
+  - Library: [gating.md, compile.md, engines.md, cuda.md, neurons.md, export.md, analysis.md]
+  - Recipes: [own_data.md, tables.md, training.md, tasks.md, audio.md, tuning.md, reproduce.md]
+  - Reference: [api.md, commands.md, operations.md]
   - Measurements: [results.md, benchmarks.md]
   - Help: [troubleshooting.md, contributing.md, architecture.md]
+exclude_docs: generate.py
 markdown_extensions: [pymdownx.superfences, pymdownx.highlight]
 plugins:
   - search

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ SHRUNK = ["--epochs", "1", "batch_size=4", "limit_batches=1"]
 
 
 def snippets(page):
-    return re.findall(r'^```(python|sh|yaml)(?: title="(.*)")?\n((?s:.*?))^```', page.read_text(), re.MULTILINE)
+    return re.findall(r'^```(python|sh|yaml|output)(?: title="(.*)")?\n((?s:.*?))^```', page.read_text(encoding="utf-8"), re.MULTILINE)
 
 
 def run_command(line, monkeypatch):
@@ -44,6 +45,11 @@ def run_command(line, monkeypatch):
             folder = Path(words[words.index("--data") + 1])
             folder.mkdir(parents=True, exist_ok=True)
             synthetic.MAKERS[words[2]](folder)
+    elif words[1] == "reproduce":
+        folder = Path(words[words.index("--data") + 1], "ecg")
+        folder.mkdir(parents=True, exist_ok=True)
+        synthetic.ecg(folder)
+        words += [*SHRUNK, "--seeds", "1", "engine=reference"]
     elif words[1] == "resume":
         words += ["--epochs", "2"]
     monkeypatch.setattr(sys, "argv", [word for word in words if word != "--download"])
@@ -53,7 +59,7 @@ def run_command(line, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
-def test_every_snippet_runs(page, tmp_path, monkeypatch):
+def test_every_snippet_runs_and_prints_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -71,12 +77,30 @@ def test_every_snippet_runs(page, tmp_path, monkeypatch):
     for language, filename, code in snippets(page):
         if filename:
             Path(filename).write_text(code)
+        elif language == "output":
+            assert code in capsys.readouterr().out
         elif language == "python":
             exec(compile(code, page.name, "exec"), namespace)
         else:
             assert language == "sh", "a YAML snippet needs a title, and a command that reads it"
             for line in code.replace("\\\n", " ").splitlines():
                 run_command(line, monkeypatch)
+
+
+def test_the_generated_pages_are_current():
+    for name, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text(encoding="utf-8") == text, "run: python docs/generate.py"
+
+
+def test_every_link_within_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
 
 
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")

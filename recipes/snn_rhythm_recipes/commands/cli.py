@@ -87,7 +87,7 @@ def train(
     epochs: Epochs = None,
     seed: Annotated[int | None, Option(help="Seeds the weights, the rhythms and the order of the data.")] = None,
     seeds: Annotated[int, Option(min=1, help="Train this many consecutive seeds, and report mean and spread.")] = 1,
-    control: Annotated[bool, Option("--control", help="Keep every gate open.")] = False,
+    control: Annotated[bool, Option("--control", help="Train the same network with no rhythm.")] = False,
     device: Device = None,
     config: ConfigFile = None,
     code: Code = None,
@@ -135,13 +135,13 @@ def predict(run: RunFolder, files: Annotated[list[str], Argument(metavar="FILE..
 @app.command()
 def report(
     run: RunFolder,
-    control: Annotated[Path | None, Argument(metavar="[CONTROL_DIR]", help="The same with --control.")] = None,
+    control: Annotated[Path | None, Argument(metavar="[CONTROL_DIR]", help="The same run, trained with --control.")] = None,
     out: Annotated[Path | None, Option(help="The page to write; by default report.html in RUN_DIR.")] = None,
     data: Data = None,
     samples: Annotated[int, Option(min=1, help="Validation samples for the robustness tests.")] = 256,
     code: RunCode = None,
 ) -> None:
-    """Write one HTML page on a run's energy, gradients, memory and robustness. Folders of --seeds serve too."""
+    """Write one HTML page on a run's energy, gradients, memory and robustness. It also takes the folders of --seeds."""
     from snn_rhythm_recipes.report.page import write_report
 
     write_report(run, control, out, data, samples, code)
@@ -151,7 +151,7 @@ def report(
 def tune(
     task: TaskName,
     assignments: Assignments = None,
-    trials: Annotated[int, Option(min=1, help="How many the search should hold in the end.")] = 20,
+    trials: Annotated[int, Option(min=1, help="How many trials the search should have in the end.")] = 20,
     preset: Preset = None,
     family: Family = None,
     data: Data = None,

@@ -1,6 +1,6 @@
 """Builds a `Config` from a task's preset, a user's file and overrides, in that order."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 

@@ -55,3 +55,4 @@ tuned:
       model: {widths: [48, 48], dropout: 0.1}
       rhythm: {hidden_gain: 2}
       optim: {lr: 0.04, weight_decay: 0.01, time_constant_lr: 3, clip_norm: 1.5}
+      as_control: {rhythm: {hidden_gain: 1}}

@@ -16,3 +16,5 @@ tuned:
   stop_at: null
   rhythm: {rule: sample, period: [10, 50], duty: [0.1, 0.3], phase: 1.0}
   optim: {lr: 0.03, schedule: one-cycle, clip_norm: 1.0}
+  families:
+    ffsnn: {as_control: {optim: {lr: 0.01}}}

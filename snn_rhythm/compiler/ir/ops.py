@@ -155,6 +155,11 @@ REARRANGEMENTS = frozenset([Kind.RESHAPE, Kind.PERMUTE, Kind.REPEAT, Kind.SELECT
 PER_SAMPLE = frozenset([Kind.CONVOLUTION, Kind.MAX_POOL, Kind.AVERAGE_POOL, Kind.ADAPTIVE_POOL, Kind.BATCH_NORM])
 
 
+def names_of(kind: Kind) -> list[str]:
+    """Return the names of the functions of one kind."""
+    return [name for name, op in _TABLE.items() if op.kind is kind]
+
+
 @functools.lru_cache(maxsize=4096)
 def op_of(func: Any) -> Op:
     """Return the table's entry for a function."""

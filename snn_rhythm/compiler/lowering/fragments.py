@@ -292,3 +292,5 @@ _LOWERINGS: dict[Kind, Callable[[Tracer, Call], Fragment]] = {
     Kind.AVERAGE_POOL: _pooling,
     Kind.BATCH_NORM: _frozen_norm,
 }
+LOWERED_KINDS = (*_LOWERINGS, Kind.DROPOUT, Kind.JOIN, *sorted(REARRANGEMENTS, key=lambda kind: kind.name))
+"""Beside elementwise arithmetic, `lower_call` takes these."""
