@@ -80,7 +80,7 @@ def test_every_snippet_runs_and_prints_what_the_page_shows(page, tmp_path, monke
         elif language == "output":
             assert code in capsys.readouterr().out
         elif language == "python":
-            exec(compile(code, page.name, "exec"), namespace)
+            exec(compile(code, "example.py", "exec"), namespace)
         else:
             assert language == "sh", "a YAML snippet needs a title, and a command that reads it"
             for line in code.replace("\\\n", " ").splitlines():

@@ -21,10 +21,10 @@ speech:
   rhythm:
     rule: sample
     spacing: log
-    period: [2, 12]
-    layer_periods: {0: [1, 4]}
+    period: [1, 6]
+    layer_periods: {0: [1, 5]}
     duty: 0.1
-    hidden_gain: 4
-    readout_gain: 12
+    hidden_gain: 3
+    readout_gain: 6
   optim: {lr: 0.002, weight_decay: 0.5}
   as_control: {rhythm: {hidden_gain: 2, readout_gain: 4}}

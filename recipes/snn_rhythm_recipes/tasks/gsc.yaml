@@ -29,10 +29,10 @@ tuned:
   rhythm:
     rule: sample
     spacing: log
-    period: [2, 16]
+    period: [2, 12]
     layer_periods: {0: [1, 5], 1: [1, 8]}
     duty: 0.1
     phase: 1.0
-    readout_gain: 4
-  optim: {optimizer: adamw, lr: 0.01, weight_decay: 0.1, label_smoothing: 0.1, schedule: one-cycle, clip_norm: 1.0}
-  as_control: {rhythm: {readout_gain: 1}, optim: {lr: 0.03}}
+    readout_gain: 14
+  optim: {optimizer: adamw, lr: 0.015, weight_decay: 0.1, label_smoothing: 0.1, schedule: one-cycle, clip_norm: 1.0}
+  as_control: {rhythm: {readout_gain: 4}}

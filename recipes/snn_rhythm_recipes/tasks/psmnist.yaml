@@ -47,6 +47,8 @@ tuned:
       epochs: 60
       model: {surrogate: {width: 0.8}}
       optim: {lr: 0.02, clip_norm: 1.0}
+    dh-sfnn: &narrow {model: {surrogate: {width: 0.3}}, optim: {lr: 0.02}}
+    dh-srnn: *narrow
 
 # With no augmentation, and at most 160k parameters.
 best:
@@ -61,3 +63,4 @@ best:
   rhythm: {spacing: log, period: [20, 100], duty: 0.1, hidden_gain: 2, readout_gain: 16}
   optim: {lr: 0.01, weight_decay: 0.2, clip_norm: 1.0}
   as_control: {rhythm: {hidden_gain: 1, readout_gain: 1}, optim: {lr: 0.005}}
+  families: {dh-sfnn: *narrow, dh-srnn: *narrow}

@@ -32,3 +32,6 @@ tuned:
   model: {surrogate: {shape: triangular, width: 1.4}, leaky: {beta: 0.9}}
   rhythm: {rule: sample, period: [10, 50], duty: 0.1, phase: 1.0}
   optim: {optimizer: adamw, lr: 0.03, weight_decay: 0.03, label_smoothing: 0.05, schedule: one-cycle}
+  families:
+    dh-sfnn: &narrow {model: {surrogate: {width: 0.3}}, optim: {lr: 0.02}}
+    dh-srnn: *narrow
