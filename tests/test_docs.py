@@ -25,7 +25,9 @@ SHRUNK = ["--epochs", "1", "batch_size=4", "limit_batches=1"]
 
 
 def snippets(page):
-    return re.findall(r'^```(python|sh|yaml|output)(?: title="(.*)")?\n((?s:.*?))^```', page.read_text(encoding="utf-8"), re.MULTILINE)
+    return re.findall(
+        r'^```(python|sh|yaml|output)(?: title="(.*)")?\n((?s:.*?))^```', page.read_text(encoding="utf-8"), re.MULTILINE
+    )
 
 
 def run_command(line, monkeypatch):

@@ -135,7 +135,9 @@ def predict(run: RunFolder, files: Annotated[list[str], Argument(metavar="FILE..
 @app.command()
 def report(
     run: RunFolder,
-    control: Annotated[Path | None, Argument(metavar="[CONTROL_DIR]", help="The same run, trained with --control.")] = None,
+    control: Annotated[
+        Path | None, Argument(metavar="[CONTROL_DIR]", help="The same run, trained with --control.")
+    ] = None,
     out: Annotated[Path | None, Option(help="The page to write; by default report.html in RUN_DIR.")] = None,
     data: Data = None,
     samples: Annotated[int, Option(min=1, help="Validation samples for the robustness tests.")] = 256,

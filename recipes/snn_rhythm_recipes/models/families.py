@@ -1,4 +1,4 @@
-"""The paper's model families. Each has the settings that it uses, and no others."""
+"""The paper's model families, and SE-adLIF. Each has the settings that it uses, and no others."""
 
 import sys
 from collections.abc import Sequence
@@ -131,8 +131,8 @@ class SeAdlif(Normalizable, Recurrent):
     leaky: ThresholdConfig = ThresholdConfig(threshold=1.0)
 
     def neuron(self, index: int, inputs: int, size: int) -> nn.Module:
-        options = {"threshold": self.leaky.threshold, "recurrent": index in self.recurrent}
-        return sr.neurons.SEAdLIF(size, spike_grad=self.surrogate.build(), **options)
+        threshold, recurrent = self.leaky.threshold, index in self.recurrent
+        return sr.neurons.SEAdLIF(size, threshold=threshold, recurrent=recurrent, spike_grad=self.surrogate.build())
 
 
 class Adaptive(Normalizable, Recurrent):

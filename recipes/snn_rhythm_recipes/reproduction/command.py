@@ -70,7 +70,8 @@ def _chosen(tasks: Sequence[str], families: Sequence[str]) -> dict[str, list[str
 
 def _plan(chosen: dict[str, list[str]], request: Request) -> list[Run]:
     """The quick runs of each seed come first, so that the table fills early."""
-    runs, skipped = [], []
+    runs: list[Run] = []
+    skipped = []
     for task, families in chosen.items():
         try:
             for family in progress(families, f"timing {task}", "family"):
