@@ -42,8 +42,8 @@ A module counts as the function that it calls, so `nn.Linear` is `linear`.
 | --- | --- |
 {layers}
 
-Weights must stay the same from step to step, and no operation may mix the samples of a batch. So `batch_norm` joins a kernel
-only in evaluation mode. A product or a convolution that is quicker dense is left to PyTorch.
+Weights must stay the same from step to step, and no operation may mix the samples of a batch. So `batch_norm` joins
+a kernel only in evaluation mode. A product or a convolution that is quicker dense is left to PyTorch.
 """
 
 
