@@ -238,6 +238,8 @@ class Config(Section):
     """Over all devices together."""
     stop_at: float | None = None
     """End early once the validation metric is at least this good."""
+    finish_if_diverged: bool = False
+    """If the loss or a weight stops being finite, finish with the best epoch so far, in place of failing."""
     limit_batches: PositiveInt | None = None
     """Use only so many batches of each split, for a quick trial."""
     test: bool = True

@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import re
 import statistics
 from pathlib import Path
@@ -9,12 +10,13 @@ import synthetic
 import torch
 from runs import assert_same_run, result, snapshot, stop_in_epoch
 
-from snn_rhythm_recipes.errors import DivergedError
+from snn_rhythm_recipes.errors import RecipeError
 from snn_rhythm_recipes.reproduction import runs, workers
 from snn_rhythm_recipes.reproduction.paper import EXPERIMENTS
 from snn_rhythm_recipes.reproduction.rows import finished_rows
 from snn_rhythm_recipes.support.yaml_text import as_yaml
 from snn_rhythm_recipes.task import task_names
+from snn_rhythm_recipes.training.loop import Training
 
 
 @pytest.fixture
@@ -80,13 +82,25 @@ def test_each_gpu_that_the_job_was_given_gets_a_worker(monkeypatch):
 def test_a_run_that_fails_leaves_the_others_in_the_table(cli, command, monkeypatch):
     def fit(config, out, real=workers.fit):
         if config.control:
-            raise DivergedError("the loss became nan")
+            raise RecipeError("the disk is full")
         real(config, out)
 
     monkeypatch.setattr(workers, "fit", fit)
-    with pytest.raises(SystemExit, match=r"control-2-epochs.seed-0: the loss became nan"):
+    with pytest.raises(SystemExit, match=r"control-2-epochs.seed-0: the disk is full"):
         cli(*command, "--seeds", 1)
     assert (table()["ffsnn", 2]["rhythm_seeds"], table()["ffsnn", 2]["control_seeds"]) == ("1", "")
+
+
+def test_a_run_that_diverges_counts_with_its_best_epoch(cli, command, monkeypatch):
+    def update(training, *arguments, real=Training._update):
+        return math.nan if training.history and training.config.control else real(training, *arguments)
+
+    monkeypatch.setattr(Training, "_update", update)
+    cli(*command, "--seeds", 1)
+    cli("train", *command[1:-1], 1, "--preset", "paper", "--control", "--out", "short")
+    row = table()["ffsnn", 2]
+    assert float(row["control_mean"]) == result("short")["measures"]["test"]["authors_accuracy"]
+    assert row["note"].endswith("seeds that diverged: 1 control")
 
 
 def test_a_dry_run_names_the_tasks_that_lack_data_and_writes_nothing(cli, dataset):

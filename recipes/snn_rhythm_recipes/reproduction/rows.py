@@ -1,7 +1,7 @@
 """The scores of a reproduction's finished runs, beside the published ones."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,10 +54,12 @@ def _row(runs: list[tuple[Config, dict]]) -> Row:
     measure, paper = experiment.measure or result["metric"], paper_config(task, family)
     changed = sorted({key for each, _ in runs for key in differences(paper, each)} - _NO_CHANGE_OF_METHOD)
     is_whole = all(sum(each["samples"].values()) >= experiment.samples for _, each in runs)
+    diverged = Counter("control" if each["control"] else "rhythm" for _, each in runs if each.get("diverged"))
     notes = {
         f"other settings: {', '.join(changed)}": bool(changed),
         "not the whole dataset": not is_whole,
         "always on, so it is its own control": is_always_on(config),
+        "seeds that diverged: " + ", ".join(f"{count} {side}" for side, count in diverged.items()): bool(diverged),
     }
     is_comparable = is_whole and not changed and config.epochs == paper.epochs
     rhythm, control = (

@@ -55,7 +55,8 @@ def is_always_on(config: Config) -> bool:
 
 def unfinished_runs(name: str, family: str, request: Request) -> Iterator[Run]:
     """Those of one family on one task. The data is read, and each folder that exists is checked against it."""
-    common = {**request.settings, "preset": PRESET, "model.family": family}
+    # Leaving out the seeds that diverge would flatter the mean. The authors too keep each run's best epoch.
+    common = {"finish_if_diverged": True, **request.settings, "preset": PRESET, "model.family": family}
     if request.data and task_class(name).layout:
         common["data_dir"] = str(request.data / name if (request.data / name).is_dir() else request.data)
     task, splits = open_task(resolve(name, common))

@@ -24,7 +24,7 @@ from snn_rhythm_recipes.support.yaml_text import as_yaml, read_yaml
 from snn_rhythm_recipes.task import Task
 
 # A run may be carried on with other values of these.
-_CIRCUMSTANCES = ("data_dir", "device", "engine", "workers", "model.outputs")
+_CIRCUMSTANCES = ("data_dir", "device", "engine", "workers", "finish_if_diverged", "model.outputs")
 
 
 def differences(stored: Config, wanted: Config) -> dict[str, tuple[Any, Any]]:

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from snn_rhythm_recipes.config import Config
 from snn_rhythm_recipes.data.splits import fingerprints, warn_of_copies
-from snn_rhythm_recipes.errors import RecipeError
+from snn_rhythm_recipes.errors import DivergedError, RecipeError
 from snn_rhythm_recipes.settings.resolution import resolve
 from snn_rhythm_recipes.settings.schemas import FORMAT, checked
 from snn_rhythm_recipes.settings.user_code import adopt, module_settings
@@ -111,7 +112,12 @@ def fit(
             _choose_rhythm(training, folder, quiet or not folder)
         if folder and not quiet and (description := task.describe(training.model, splits)):
             print(description, flush=True)
-        training.run(folder, quiet)
+        try:
+            training.run(folder, quiet)
+        except DivergedError as error:
+            if not (config.finish_if_diverged and training.history):
+                raise
+            print(f"warning: {error} The run ends with its best epoch so far.", file=sys.stderr)
         if folder:
             _finish(training, folder, quiet)
     return path
@@ -212,6 +218,7 @@ def _finish(training: Training, folder: RunFolder, quiet: bool) -> None:
         "control": config.control,
         "seed": config.seed,
         "epochs": len(training.history),
+        "diverged": not training.is_over,
         "best_epoch": training.best_epoch + 1,
         "limit_batches": config.limit_batches,
         "dataset": task.facts.get("dataset"),
