@@ -69,6 +69,7 @@ def _draw(ax: Axes, rows: list[Row]) -> None:
     ax.set_ylim(len(rows) - 0.4, -0.6)
     ax.spines[["top", "right"]].set_visible(False)
     if rows[0].is_share:
+        ax.set_xlim(left=0)
         ax.xaxis.set_major_formatter(PercentFormatter(1))
 
 
