@@ -201,12 +201,13 @@ def test_an_mp3_is_read_to_its_end_without_its_xing_frame(mode):
 @pytest.mark.parametrize("compression", ["log1p", "log"])
 def test_keyword_features_are_librosas_whether_they_come_from_the_cache_or_not(dataset, compression):
     clips = gsc.SpeechCommands(resolve("gsc", {"data.compression": compression})).load(dataset("gsc"))["test"]
-    audio = librosa.util.normalize(read_audio(clips.clips[0].path, 16_000))
+    noise = clips.clips[-1]  # A tone's bands hardly vary, so standardising them would magnify rounding.
+    audio = librosa.util.normalize(read_audio(noise.path, 16_000, noise.position))
     power = librosa.feature.melspectrogram(y=audio, sr=16_000, n_fft=480, hop_length=160, n_mels=40, fmin=20, fmax=4000)
     bands = np.log1p(power / power.max()) if compression == "log1p" else np.log(power / power.max() + 1e-6)
     x = np.concatenate([bands, librosa.feature.delta(bands), librosa.feature.delta(bands, order=2)]).T
     expected = (x - x.mean(axis=0) * (compression == "log")) / (x.std(axis=0) + 1e-4)
     for _ in range(2):
-        found = clips.batch(np.arange(2), np.random.default_rng(0))[0]
+        found = clips.batch(np.array([-1, 0]), np.random.default_rng(0))[0]
         np.testing.assert_allclose(found[:, 0], expected, rtol=1e-3, atol=1e-3)
         assert not torch.equal(found[:, 0], found[:, 1])

@@ -81,7 +81,8 @@ def test_a_run_exports_with_its_labels_and_encoding(cli, dataset, task, options)
 
 
 def test_nothing_is_written_unless_it_agrees(cli, ecg, monkeypatch):
-    cli(*ecg, "--epochs", 1, "--out", "run")
+    cli(*ecg, "model.leaky.threshold=0.05", "--epochs", 1, "--out", "run")  # So that so few neurons fire.
+    assert "for 7 of 7" in cli("export", "run", "right.onnx")
     with pytest.raises(SystemExit, match=r"must end in \.onnx"):
         cli("export", "run", "run/config.yaml")
     run = exporting.Runtime.run

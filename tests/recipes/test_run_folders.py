@@ -77,9 +77,9 @@ def test_runs_that_start_together_get_a_folder_each(dataset, monkeypatch, moment
 
 def test_an_edited_config_is_noticed(cli, unfinished):
     config, before = unfinished / "config.yaml", snapshot(unfinished)
-    config.write_bytes(before[config].replace(b"lr: 0.035", b"lr: 0.5"))
+    config.write_bytes(before[config].replace(b"lr: 0.04", b"lr: 0.5"))
     for command in ("resume", "evaluate"):
-        with pytest.raises(SystemExit, match=r"was edited .* optim\.lr was 0\.035 and is now 0\.5"):
+        with pytest.raises(SystemExit, match=r"was edited .* optim\.lr was 0\.04 and is now 0\.5"):
             cli(command, unfinished)
     config.write_bytes(
         b"# Mine.\r\n" + before[config].replace(b"epochs: 2", b"epochs: 3").replace(b"device: auto", b"device: cpu")

@@ -119,7 +119,7 @@ def test_a_module_of_ones_own_goes_through_the_trial_and_is_reported(cli, settin
     assert "Confusion" in (run / "report.html").read_text()
 
 
-@pytest.mark.parametrize("given", [{"rhythm.gain": False}, {"preset": "speech"}], ids=["no gain", "speech"])
+@pytest.mark.parametrize("given", [{"rhythm.gain": False}, {"rhythm.rule": "sample"}], ids=["auto", "sample"])
 def test_a_rhythm_can_go_without_the_gain(settings, given):
     found = rhythms_and_gains(last_weights(recipes.train("folder", settings | given | {"rhythm.duty": 0.5})))
     assert found and not any(key.endswith("_gain") for key in found)
