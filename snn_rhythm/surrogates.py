@@ -20,59 +20,56 @@ class Surrogate(ABC):
         return _Spike.apply(x, self)
 
 
+class _PositiveSettings(Surrogate):
+    """For a dataclass whose fields must all be positive."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive and finite, got {value!r}")
+
+
 @dataclass(frozen=True)
-class Rectangular(Surrogate):
+class Rectangular(_PositiveSettings):
     """Equation 14: `height` where `|x| < width / 2`, else 0."""
 
     width: float = 0.6
     height: float = 1.0
-
-    def __post_init__(self) -> None:
-        _require_positive(self)
 
     def derivative(self, x: Tensor) -> Tensor:
         return (x.abs() < self.width / 2).to(x.dtype) * self.height
 
 
 @dataclass(frozen=True)
-class Triangular(Surrogate):
+class Triangular(_PositiveSettings):
     """`height * max(0, 1 - |x| / half_width)`."""
 
     half_width: float = 1.0
     height: float = 1.0
-
-    def __post_init__(self) -> None:
-        _require_positive(self)
 
     def derivative(self, x: Tensor) -> Tensor:
         return (1 - x.abs() / self.half_width).clamp(min=0) * self.height
 
 
 @dataclass(frozen=True)
-class Exponential(Surrogate):
+class Exponential(_PositiveSettings):
     """`height * exp(-|x| / scale)`, as in SLAYER (Shrestha and Orchard, 2018)."""
 
     scale: float = 0.2
     height: float = 0.5
-
-    def __post_init__(self) -> None:
-        _require_positive(self)
 
     def derivative(self, x: Tensor) -> Tensor:
         return torch.exp(x.abs() * (-1 / self.scale)) * self.height
 
 
 @dataclass(frozen=True)
-class MultiGaussian(Surrogate):
+class MultiGaussian(_PositiveSettings):
     """A normal density of deviation `sigma` between two wide negative ones (Yin, Corradi and Bohté, 2021)."""
 
     sigma: float = 0.5
     dip: float = 0.15
     spread: float = 6.0
     height: float = 0.5
-
-    def __post_init__(self) -> None:
-        _require_positive(self)
 
     def derivative(self, x: Tensor) -> Tensor:
         wide = self.spread * self.sigma
@@ -82,12 +79,6 @@ class MultiGaussian(Surrogate):
 
 def _normal_density(x: Tensor, sigma: float) -> Tensor:
     return torch.exp(x * x * (-0.5 / sigma**2)) * (1 / (sigma * math.sqrt(2 * math.pi)))
-
-
-def _require_positive(surrogate: Surrogate) -> None:
-    for name, value in vars(surrogate).items():
-        if not 0 < value < math.inf:
-            raise ValueError(f"{name} must be positive and finite, got {value!r}")
 
 
 class _Spike(torch.autograd.Function):

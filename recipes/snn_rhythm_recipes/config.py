@@ -261,6 +261,11 @@ class Config(Section):
     _given: frozenset[str] = PrivateAttr(frozenset())
     """The dotted keys that the user set. A preset may hold more than one run uses."""
 
+    @property
+    def side(self) -> str:
+        """The run's name in a comparison."""
+        return "control" if self.control else "rhythm"
+
     def refuse(self, key: str, reason: str) -> None:
         """Stop if the user set `key`, or anything below it, since it would do nothing for this `reason`."""
         if given := sorted(name for name in self._given if f"{name}.".startswith(f"{key}.")):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from snn_rhythm.adapter import Role, State
 from snn_rhythm.neurons.base import SPIKING_ROLES, Neuron, PerNeuron
@@ -26,9 +26,7 @@ class _AdaptiveThreshold(Neuron):
         self.threshold = threshold
         self.initial_values = dict.fromkeys(traces, threshold)
         self.per_neuron("tau_mem", tau_mem, learn, low=0)
-        if self.recurrent is not None:
-            nn.init.orthogonal_(self.recurrent.weight)
-            nn.init.zeros_(self.recurrent.bias)
+        self._start_feedback_orthogonal()
 
     def _trace(self, state: State, name: str, tau: Tensor) -> Tensor:
         rho = _decay(tau)

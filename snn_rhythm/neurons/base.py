@@ -125,6 +125,11 @@ class Neuron(nn.Module, ABC):
             raise ValueError(f"{name} must lie in ({low}, {high}), got {value!r}")
         return values.expand(self.size).clone()
 
+    def _start_feedback_orthogonal(self) -> None:
+        if self.recurrent is not None:
+            nn.init.orthogonal_(self.recurrent.weight)
+            nn.init.zeros_(self.recurrent.bias)
+
     def extra_repr(self) -> str:
         return f"size={self.size}"
 

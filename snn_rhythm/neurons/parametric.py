@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from snn_rhythm.adapter import Role, State
 from snn_rhythm.neurons.base import SPIKING_ROLES, Neuron, PerNeuron
@@ -116,9 +116,7 @@ class SEAdLIF(Neuron):
             if not (0 <= low <= high < math.inf) or (low == 0 and name.startswith("tau")):
                 raise ValueError(f"{name} must be a positive (low, high) range, got {(low, high)!r}")
             self.per_neuron(f"{name}_logit", torch.rand(size).logit(eps=0.01), learn=True)
-        if self.recurrent is not None:
-            nn.init.orthogonal_(self.recurrent.weight)
-            nn.init.zeros_(self.recurrent.bias)
+        self._start_feedback_orthogonal()
 
     def constants(self) -> list[Tensor]:
         """The present `tau_mem`, `tau_adapt`, `a` and `b`, each [size]."""

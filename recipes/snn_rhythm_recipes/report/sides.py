@@ -59,7 +59,7 @@ def open_sides(paths: Sequence[Path], data: Path | None, samples: int, code: Any
         raise RecipeError(f"{' and '.join(map(str, paths))} are not runs of one task with the same validation data")
     if len({each.batch[0].shape for side in sides for each in side.seeds}) > 1:
         raise RecipeError(f"{' and '.join(map(str, paths))} encode their data in different ways")
-    names = ["control" if side.task.config.control else "rhythm" for side in sides]
+    names = [side.task.config.side for side in sides]
     for number, (side, name) in enumerate(zip(sides, names, strict=True), 1):
         side.name = f"{name} {number}" if names.count(name) > 1 else name
     return sides

@@ -14,7 +14,7 @@ from snn_rhythm_recipes.reproduction.outputs import markdown, write_outputs
 from snn_rhythm_recipes.reproduction.paper import EXPERIMENTS
 from snn_rhythm_recipes.reproduction.rows import finished_rows
 from snn_rhythm_recipes.reproduction.runs import Request, Run, unfinished_runs
-from snn_rhythm_recipes.reproduction.workers import train_all, worker_environments
+from snn_rhythm_recipes.reproduction.workers import Environment, train_all, worker_environments
 from snn_rhythm_recipes.support.machine import device_name
 from snn_rhythm_recipes.support.progress import progress
 from snn_rhythm_recipes.training.evaluation import pick_device
@@ -27,22 +27,29 @@ def reproduce(tasks: Sequence[str], families: Sequence[str], request: Request, j
     """With no `tasks` or no `families`, it takes all of the paper's."""
     _check(request)
     runs = _plan(_chosen(tasks, families), request)
+    environments = _announce(runs, jobs)
+    if dry_run:
+        return
     failures = []
     try:
-        if runs:
-            device = pick_device(runs[0].config.device)
-            environments = worker_environments(device, jobs, len(runs))
-            print(_cost(runs, device_name(device.type), len(environments)), flush=True)
-            for done, (run, failure) in enumerate(() if dry_run else train_all(runs, environments), 1):
-                print(f"{done} of {len(runs)}: {run.folder.path} {f'failed: {failure}' if failure else 'is done'}")
-                failures += [f"{run.folder.path}: {failure}"] * bool(failure)
-        else:
-            print("Every run is finished.")
+        for done, (run, failure) in enumerate(train_all(runs, environments), 1):
+            print(f"{done} of {len(runs)}: {run.folder.path} {f'failed: {failure}' if failure else 'is done'}")
+            failures += [f"{run.folder.path}: {failure}"] * bool(failure)
     finally:
-        if not dry_run:
-            _publish(request.out)
+        _publish(request.out)
     if failures:
         raise RecipeError("the table lacks these runs, which the same command tries again:\n" + "\n".join(failures))
+
+
+def _announce(runs: list[Run], jobs: int | None) -> list[Environment]:
+    """Say what the runs will cost, and return their workers."""
+    if not runs:
+        print("Every run is finished.")
+        return []
+    device = pick_device(runs[0].config.device)
+    environments = worker_environments(device, jobs, len(runs))
+    print(_cost(runs, device_name(device.type), len(environments)), flush=True)
+    return environments
 
 
 def _check(request: Request) -> None:
@@ -86,7 +93,7 @@ def _plan(chosen: dict[str, list[str]], request: Request) -> list[Run]:
 
 def _cost(runs: list[Run], device: str, workers: int) -> str:
     def kind(run: Run) -> tuple[str, ...]:
-        return run.config.task, run.config.model.family, run.side, str(run.config.epochs)
+        return run.config.task, run.config.model.family, run.config.side, str(run.config.epochs)
 
     rows = [("task", "family", "gate", "epochs", "runs", "time")]
     for key, group in itertools.groupby(sorted(runs, key=kind), kind):

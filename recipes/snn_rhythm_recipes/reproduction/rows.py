@@ -54,7 +54,7 @@ def _row(runs: list[tuple[Config, dict]]) -> Row:
     measure, paper = experiment.measure or result["metric"], paper_config(task, family)
     changed = sorted({key for each, _ in runs for key in differences(paper, each)} - _NO_CHANGE_OF_METHOD)
     is_whole = all(sum(each["samples"].values()) >= experiment.samples for _, each in runs)
-    diverged = Counter("control" if each["control"] else "rhythm" for _, each in runs if each.get("diverged"))
+    diverged = Counter(own.side for own, each in runs if each.get("diverged"))
     notes = {
         f"other settings: {', '.join(changed)}": bool(changed),
         "not the whole dataset": not is_whole,

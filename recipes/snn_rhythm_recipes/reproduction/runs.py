@@ -27,10 +27,6 @@ class Run(NamedTuple):
     seconds: float
     """An estimate of the training that is left."""
 
-    @property
-    def side(self) -> str:
-        return "control" if self.config.control else "rhythm"
-
 
 class Request(NamedTuple):
     """What the user asked for, beside the tasks and the families."""
@@ -62,10 +58,11 @@ def unfinished_runs(name: str, family: str, request: Request) -> Iterator[Run]:
     task, splits = open_task(resolve(name, common))
     data, usual, costs = fingerprints(splits), paper_config(name, family).epochs, dict[bool, float]()
     for control, epochs in _sides(task.config, request.control_epochs):
-        side = ("control" if control else "rhythm") + f"-{epochs}-epochs" * (epochs != usual)
+        suffix = f"-{epochs}-epochs" * (epochs != usual)
         for seed in range(request.seeds):
             settings = common | {"control": control, "epochs": epochs, "seed": seed}
-            config, folder = resolve(name, settings), RunFolder(request.out / name / family / side / f"seed-{seed}")
+            config = resolve(name, settings)
+            folder = RunFolder(request.out / name / family / (config.side + suffix) / f"seed-{seed}")
             require_same_inputs(folder, task, data)
             if folder.has_finished(config):
                 continue

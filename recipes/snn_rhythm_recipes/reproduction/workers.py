@@ -31,7 +31,7 @@ def worker_environments(device: torch.device, jobs: int | None, runs: int) -> li
 
 def train_all(runs: Sequence[Run], environments: Sequence[Environment]) -> Iterator[tuple[Run, str | None]]:
     """Each run as it ends, with the reason if it failed. A failure does not stop the others."""
-    if len(environments) == 1:
+    if len(environments) <= 1:
         yield from ((run, _train_here(run)) for run in runs)
         return
     free: SimpleQueue[Environment] = SimpleQueue()

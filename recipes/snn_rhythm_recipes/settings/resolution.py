@@ -25,16 +25,15 @@ def resolve(task: str, overrides: Mapping[str, Any], file: Path | None = None) -
         raise RecipeError(f"the settings are for the task {choices['task']!r}, not {task!r}")
 
     preset, chosen = _preset(task, choices)
-    as_recorded = _preset(task, recorded)[0] if recorded else {}
+    as_written = recorded
     if any(variant(recorded, section) != variant(chosen, section) for section in VARIANTS):
         recorded = applicable(recorded, chosen)
 
     config = checked(merged([preset, _no_layer_tables(recorded), recorded, user, chosen]))
     asked = leaves(user)
     if version not in (None, 1):
-        usual = [
-            leaves(checked(each).model_dump(mode="json")) for each in (as_recorded, merged([preset, user, chosen]))
-        ]
+        presets = _preset(task, as_written)[0], merged([preset, user, chosen])
+        usual = [leaves(checked(each).model_dump(mode="json")) for each in presets]
         asked |= {key: value for key, value in leaves(recorded).items() if all(own.get(key) != value for own in usual)}
     config._given = frozenset(key for key, value in asked.items() if value is not None)
     cls.check_settings(config)

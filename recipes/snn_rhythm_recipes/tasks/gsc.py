@@ -130,15 +130,10 @@ def warped(clips: np.ndarray, speeds: np.ndarray, shifts: np.ndarray) -> np.ndar
     middle = (steps - 1) / 2
     times = np.rint((np.arange(steps)[:, None] - middle) * speeds + middle).clip(0, steps - 1).astype(int)
     bands = (np.arange(_BANDS) - shifts[:, None]).clip(0, _BANDS - 1)
-    played, columns = (
-        clips[times, np.arange(batch)],
-        (bands[:, None] + _BANDS * np.arange(3)[:, None]).reshape(batch, -1),
-    )
-    return (
-        played.reshape(steps, -1)
-        .take((columns + 3 * _BANDS * np.arange(batch)[:, None]).ravel(), axis=1)
-        .reshape(clips.shape)
-    )
+    played = clips[times, np.arange(batch)].reshape(steps, -1)
+    # One index for all steps is twice as quick as `take_along_axis`.
+    starts = np.arange(0, played.shape[1], _BANDS).reshape(batch, -1, 1)
+    return played.take((starts + bands[:, None]).ravel(), axis=1).reshape(clips.shape)
 
 
 class _Clip(NamedTuple):

@@ -12,7 +12,6 @@ from typing import IO, Annotated, Any
 
 import h5py
 import numpy as np
-import torch
 from pydantic import Field, PositiveInt
 from torch import nn
 
@@ -138,24 +137,14 @@ def _inputs(options: Any) -> int:
 
 
 def _binned(options: Any, sample: Sample, _: np.random.Generator) -> tuple[np.ndarray, int]:
-    times, units, label = sample
-    return _counts(options, _as_float64(times), units.astype(np.int32)), label
+    (times, units, label), steps, inputs = sample, options.steps, _inputs(options)
+    frames = frames_by_duration((times.astype(np.float64, copy=False) * _SECOND).round(), steps, _SECOND)
+    counts = np.bincount(frames * inputs + units.astype(np.int32, copy=False) // options.pool, minlength=steps * inputs)
+    return counts.reshape(steps, inputs).astype(np.float32), label
 
 
 def _varied(options: Any, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, int]:
     times, units, label = sample
     units = units.astype(np.int32) + int(rng.integers(-options.shift, options.shift + 1))
-    times, kept = _as_float64(times) * (1 + options.stretch * rng.uniform(-1, 1)), (units >= 0) & (units < _UNITS)
-    return _counts(options, times[kept], units[kept]), label
-
-
-def _as_float64(times: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(times).double().numpy()  # NumPy is several times slower at widening SHD's float16.
-
-
-def _counts(options: Any, times: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """float32 [steps, inputs]."""
-    steps, inputs = options.steps, _inputs(options)
-    frames = frames_by_duration((times * _SECOND).round(), steps, _SECOND)
-    counts = np.bincount(frames * inputs + units // options.pool, minlength=steps * inputs)
-    return counts.reshape(steps, inputs).astype(np.float32)
+    times, kept = times.astype(np.float64) * (1 + options.stretch * rng.uniform(-1, 1)), (units >= 0) & (units < _UNITS)
+    return _binned(options, (times[kept], units[kept], label), rng)
